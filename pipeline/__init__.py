@@ -1,0 +1,56 @@
+"""prepad: tokenize, bucket and pad sequence data once.
+
+Names are imported on first use, so that a build job or a command pays only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.batching.planner import plan_batches
+    from pipeline.config import CacheStrategy, LazyStrategy
+    from pipeline.errors import PrepadError
+    from pipeline.loading import masks
+    from pipeline.loading.batch import Batch
+    from pipeline.loading.in_memory import pad_batch
+    from pipeline.loading.indexed import ShardDataset
+    from pipeline.loading.loader import ShardLoader
+    from pipeline.loading.mixing import MixedLoader
+    from pipeline.loading.packed import causal_lm_inputs, varlen_arguments
+
+__all__ = [
+    "Batch",
+    "CacheStrategy",
+    "LazyStrategy",
+    "MixedLoader",
+    "PrepadError",
+    "ShardDataset",
+    "ShardLoader",
+    "causal_lm_inputs",
+    "masks",
+    "pad_batch",
+    "plan_batches",
+    "varlen_arguments",
+]
+
+_HOMES = {
+    "Batch": "loading.batch",
+    "CacheStrategy": "config",
+    "LazyStrategy": "config",
+    "MixedLoader": "loading.mixing",
+    "PrepadError": "errors",
+    "ShardDataset": "loading.indexed",
+    "ShardLoader": "loading.loader",
+    "causal_lm_inputs": "loading.packed",
+    "pad_batch": "loading.in_memory",
+    "plan_batches": "batching.planner",
+    "varlen_arguments": "loading.packed",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "masks":
+        return import_module("pipeline.loading.masks")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)

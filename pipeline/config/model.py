@@ -1,0 +1,120 @@
+"""Settings of a dataset. The descriptions are the config reference."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from pipeline.config.fields import Field, Positive, Settings, Shared, Tags, Tokenized, doc
+
+Paths = str | Annotated[list[str], Meta(min_length=1)]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
+
+
+class LazyStrategy(StrEnum):
+    """Which work waits for the training job."""
+
+    NONE = "none"
+    PROCESS = "process"
+    ALL = "all"
+
+
+class CacheStrategy(StrEnum):
+    """What is kept once it is computed."""
+
+    NONE = "none"
+    LOADED = "loaded"
+    PROCESSED = "processed"
+
+
+class Read(Settings, frozen=True, kw_only=True):
+    format: Annotated[Format | None, doc("Default: from each file's name.")] = None
+    encoding: Annotated[str, doc("Any codec that Python knows.")] = "utf-8"
+    delimiter: Annotated[str | None, doc("One character. Default: found from the header.")] = None
+    quoting: Annotated[
+        Literal["csv", "none"] | None,
+        doc("`none` takes quotes as text. Default: `csv`; in a TSV, found from the data."),
+    ] = None
+    columns: Annotated[
+        Annotated[list[str], Meta(min_length=1)] | None, doc("Names for a table with no header, or for CoNLL columns.")
+    ] = None
+    unit: Annotated[Literal["line", "paragraph", "file"], doc("A text file's example, in column `text`.")] = "line"
+    records: Annotated[str | None, doc("Dotted path to the records in a JSON document, through lists.")] = None
+
+
+class Pack(Settings, frozen=True, kw_only=True):
+    length: Annotated[Positive, doc("Tokens in a packed row.")]
+    mode: Annotated[
+        Literal["best_fit", "concat"], doc("Keep examples whole, or join them with eos in source order and cut.")
+    ] = "best_fit"
+
+
+class Batching(Settings, frozen=True, kw_only=True):
+    max_frames: Annotated[Positive | None, doc("Inclusive bound on rows x padded length, for every field.")] = None
+    batch_size: Annotated[Positive | None, doc("A fixed number of rows instead.")] = None
+    sort: Annotated[bool, doc("Group rows of similar shape. If false, keep source order.")] = True
+    max_batch_size: Annotated[Positive | None, doc("A cap on rows.")] = None
+    max_joint: Annotated[
+        Annotated[int, Meta(ge=1)] | None, doc("Bound on B x T x (U+1), over the first two sequence fields.")
+    ] = None
+    pad_to_multiple: Annotated[Positive, doc("Round widths up.")] = 1
+    max_shapes: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None, doc("At most this many distinct batch shapes in a split.")
+    ] = None
+    oversize: Annotated[Literal["error", "alone", "drop"], doc("For an example that alone breaks a bound.")] = "error"
+    seed: Annotated[int, Meta(ge=0), doc("Breaks ties between rows of one shape.")] = 0
+    pack: Annotated[Pack | None, doc("Put several examples into each row.")] = None
+
+
+class Shards(Settings, frozen=True, kw_only=True):
+    format: Annotated[Literal["arrow", "pt"], doc("File format.")] = "arrow"
+    size_mb: Annotated[float, Meta(gt=0, le=1024), doc("Size to aim for.")] = 64.0
+
+
+class Dataset(Settings, frozen=True, kw_only=True):
+    splits: Annotated[
+        dict[str, Paths | dict[str, Paths]],
+        Meta(min_length=1),
+        doc("For each split a path, glob or folder, a list of them, or line-aligned files by column."),
+    ]
+    fields: Annotated[dict[str, Field], Meta(min_length=1), doc("What a batch holds. See the field types.")]
+    batching: Annotated[Batching, doc("How rows are grouped.")]
+    read: Annotated[Read, doc("For files that need more than their name to be read.")] = Read()
+    transform: Annotated[str | None, doc("`file.py:function`, a hook that cleans or filters records.")] = None
+    on_bad_row: Annotated[Literal["error", "skip"], doc("Stop, or leave the row out and record it.")] = "error"
+    holdout: Annotated[
+        dict[str, Annotated[float, Meta(gt=0, lt=1)]], doc("Shares of `train` to split off: `{valid: 0.05}`.")
+    ] = {}
+    holdout_seed: Annotated[int, Meta(ge=0, lt=2**62), doc("Seeds the content hash behind `holdout`.")] = 0
+    rename: Annotated[dict[str, str], doc("Batch keys to serve under another name.")] = {}
+    shards: Annotated[Shards, doc("How batches are stored.")] = Shards()
+    lazy: Annotated[LazyStrategy, doc("Which work waits for the training job.")] = LazyStrategy.NONE
+    cache: Annotated[CacheStrategy, doc("What is kept once it is computed.")] = CacheStrategy.PROCESSED
+
+    @property
+    def training_split(self) -> str:
+        """The split that vocabularies and classes come from."""
+        return "train" if "train" in self.splits else next(iter(self.splits))
+
+    def is_tagged(self, field: str) -> bool:
+        return any(isinstance(other, Tags) and other.of == field for other in self.fields.values())
+
+    def vocabulary_owner(self, field: str) -> str:
+        """The field whose tokenizer this field uses."""
+        settings = self.fields[field]
+        assert isinstance(settings, Tokenized)
+        return settings.tokenizer.field if isinstance(settings.tokenizer, Shared) else field
+
+    def vocabulary_users(self) -> dict[str, list[str]]:
+        """For each field that defines a tokenizer, the fields that use it."""
+        users: dict[str, list[str]] = {}
+        for name, settings in self.fields.items():
+            if isinstance(settings, Tokenized):
+                users.setdefault(self.vocabulary_owner(name), []).append(name)
+        return users
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    datasets: Annotated[dict[str, Dataset], Meta(min_length=1), doc("Each is built into `<results>/<name>/`.")]
+    results: Annotated[str, Meta(min_length=1), doc("The folder for datasets and cached artifacts.")] = "results"
+    upload: Annotated[str | None, doc("`s3://bucket/prefix`: also publish each dataset there.")] = None

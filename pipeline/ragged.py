@@ -1,0 +1,178 @@
+"""Rows of different lengths as flat values plus offsets, and the few operations that everything is built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def positions_within(lengths: np.ndarray) -> np.ndarray:
+    """[2, 3] -> [0, 1, 0, 1, 2]"""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def run_offsets(keys: np.ndarray) -> np.ndarray:
+    """Where each run of equal keys starts, and where the last one ends."""
+    if not len(keys):
+        return np.zeros(1, np.int64)
+    return np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
+
+
+def narrowest_integer(low: int, high: int) -> str:
+    candidates = ("uint8", "int8", "uint16", "int16", "int32", "int64")
+    return next(name for name in candidates if np.iinfo(name).min <= low and high <= np.iinfo(name).max)
+
+
+def narrowed(integers: np.ndarray) -> np.ndarray:
+    return integers.astype(narrowest_integer(int(integers.min(initial=0)), int(integers.max(initial=0))), copy=False)
+
+
+def renumbered(classes: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+    """Class c becomes `numbers[c]`. Negative values, such as -100, stay."""
+    return np.where(classes < 0, classes, np.array([*numbers, 0], np.int32)[np.maximum(classes, 0)])
+
+
+def gather_spans(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Concatenate `values[start:start + length]` for every span, with one memcpy a span."""
+    total = int(lengths.sum())
+    if total == 0:
+        return values[:0].copy()
+    import pyarrow as pa  # Here, as the stages that see only lengths start faster without it.
+
+    # Arrow's `take` on byte strings is that gather. Every second string is a span; those between are never read.
+    item_bytes = values.nbytes // len(values)
+    bounds = np.empty(2 * len(starts) + 2, np.int64)
+    bounds[0], bounds[-1] = 0, len(values)
+    bounds[1:-1:2] = starts
+    np.add(starts, lengths, out=bounds[2:-1:2])
+    if bounds.min() < 0 or bounds.max() > len(values) or lengths.min() < 0:
+        raise IndexError("a span lies outside its values")
+    bounds *= item_bytes
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.ascontiguousarray(values))]
+    strings = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    taken = strings.take(to_arrow(np.arange(1, len(bounds) - 1, 2)))
+    gathered = np.frombuffer(taken.buffers()[2], values.dtype, total * item_bytes // values.itemsize)
+    return gathered.reshape(total, *values.shape[1:])
+
+
+def to_arrow(numbers: np.ndarray) -> Any:
+    """A flat array as Arrow, without `pyarrow.array`, whose first call imports pandas where that is installed."""
+    import pyarrow as pa
+
+    data = np.packbits(numbers, bitorder="little") if numbers.dtype == bool else np.ascontiguousarray(numbers)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(data)])
+
+
+@dataclass(frozen=True)
+class Ragged:
+    values: np.ndarray  # [total, ...]
+    offsets: np.ndarray  # int64 [rows + 1], from 0 to total
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[Any]], dtype: DTypeLike) -> "Ragged":
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def from_arrays(cls, rows: Sequence[np.ndarray]) -> "Ragged":
+        return cls.from_lengths(np.concatenate(rows), np.fromiter(map(len, rows), np.int64, len(rows)))
+
+    @classmethod
+    def one_each(cls, values: np.ndarray) -> "Ragged":
+        return cls(values, np.arange(len(values) + 1))
+
+    @classmethod
+    def concat(cls, blocks: Sequence["Ragged"]) -> "Ragged":
+        if len(blocks) == 1:
+            return blocks[0]
+        values = np.concatenate([block.values for block in blocks])
+        return cls.from_lengths(values, np.concatenate([block.lengths for block in blocks]))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def with_values(self, values: np.ndarray) -> "Ragged":
+        return Ragged(values, self.offsets)
+
+    def slices(self, rows: np.ndarray, starts: np.ndarray | int, lengths: np.ndarray) -> "Ragged":
+        """Row i of the result is `self[rows[i]][starts[i] : starts[i] + lengths[i]]`."""
+        return Ragged.from_lengths(gather_spans(self.values, self.offsets[rows] + starts, lengths), lengths)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])
+
+    def merged(self, groups: np.ndarray) -> "Ragged":
+        """Join consecutive rows. `groups` holds offsets that count rows."""
+        return Ragged(self.values, self.offsets[groups])
+
+    def replaced(self, rows: np.ndarray, replacements: "Ragged") -> "Ragged":
+        if not len(rows):
+            return self
+        order = np.arange(len(self))
+        order[rows] = len(self) + np.arange(len(rows))
+        return Ragged.concat([self, replacements]).take(order)
+
+    def row_sums(self) -> np.ndarray:
+        return np.diff(offsets_of(self.values)[self.offsets])
+
+    def row_maxima(self) -> np.ndarray:
+        """0 for an empty row."""
+        maxima = np.zeros((len(self), *self.values.shape[1:]), self.values.dtype)
+        filled = self.lengths > 0
+        maxima[filled] = np.maximum.reduceat(self.values, self.offsets[:-1][filled])
+        return maxima
+
+
+def join_rows(*pieces: Ragged | Sequence[int]) -> Ragged:
+    """Concatenate row by row. A plain sequence is put into every row, as special tokens are."""
+    first = next(piece for piece in pieces if isinstance(piece, Ragged))
+    pieces = tuple(piece for piece in pieces if isinstance(piece, Ragged) or len(piece))
+    if len(pieces) == 1:
+        return first
+    pools = [piece.values if isinstance(piece, Ragged) else np.array(piece, first.values.dtype) for piece in pieces]
+    starts, lengths = np.empty((2, len(first), len(pieces)), np.int64)
+    base = 0
+    for column, (piece, pool) in enumerate(zip(pieces, pools, strict=True)):
+        starts[:, column] = base + piece.offsets[:-1] if isinstance(piece, Ragged) else base
+        lengths[:, column] = piece.lengths if isinstance(piece, Ragged) else len(pool)
+        base += len(pool)
+    return Ragged.from_lengths(gather_spans(np.concatenate(pools), starts.ravel(), lengths.ravel()), lengths.sum(1))
+
+
+def utf8_of(strings: Any) -> Ragged:
+    """The bytes of an Arrow `large_string` array, without a copy."""
+    _, offsets, data = strings.buffers()
+    if not len(strings):
+        return Ragged(np.zeros(0, np.uint8), np.zeros(1, np.int64))
+    bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+    return Ragged(np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+
+def strings_of(utf8: Ragged) -> Any:
+    """The inverse of `utf8_of`."""
+    import pyarrow as pa
+
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(utf8.offsets)), pa.py_buffer(utf8.values)]
+    return pa.Array.from_buffers(pa.large_string(), len(utf8), buffers)
