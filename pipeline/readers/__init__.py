@@ -1,0 +1,1 @@
+"""Files to columns, with each row's file and line."""
