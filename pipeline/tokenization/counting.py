@@ -1,0 +1,102 @@
+"""Count the units that a vocabulary is fitted on: words, characters, or the pieces that a subword trainer reads."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config.fields import Char, Counted, Jieba, Trained
+from pipeline.files import atomic_writer
+from pipeline.ragged import strings_of, to_arrow, utf8_of
+from pipeline.tokenization.cuts import ESCAPE_SPECIALS, Cuts
+from pipeline.tokenization.words import code_points, lowercased, segmented, split_words
+
+SCHEMA = pa.schema([("token", pa.large_string()), ("count", pa.int64())])
+_BUCKETS = 64  # Counts are stored by hash bucket, so that they can be merged a share at a time.
+_MERGE_ROWS = 3_000_000
+
+
+def words_of(pieces: pa.Array, settings: Counted) -> tuple[pa.Array, np.ndarray]:
+    """What a `word` tokenizer's normalizer and pre-tokenizer make of each piece."""
+    pieces = lowercased(pieces) if settings.lowercase else pieces
+    if ord("<") in utf8_of(pieces).values:
+        pieces = pc.replace_substring_regex(pieces, ESCAPE_SPECIALS.replace("?=", ""), r"<\\\1")
+    return split_words(pieces)
+
+
+def count_units(texts: pa.Array, settings: Counted | Trained) -> pa.Table:
+    """A token may come more than once; `summed` adds them up."""
+    if isinstance(settings, Char):
+        counts = np.bincount(code_points(lowercased(texts) if settings.lowercase else texts).values)
+        seen = np.flatnonzero(counts)
+        return pa.table([pa.array(map(chr, seen), pa.large_string()), counts[seen]], schema=SCHEMA)
+    pieces, _ = Cuts().split(utf8_of(segmented(texts) if isinstance(settings, Jieba) else texts))
+    tokens, piece_counts = strings_of(pieces).value_counts().flatten()
+    if isinstance(settings, Counted):
+        tokens, groups = words_of(tokens, settings)
+        piece_counts = np.repeat(piece_counts.to_numpy(), np.diff(groups))
+    return pa.table([tokens, piece_counts], schema=SCHEMA)
+
+
+def summed(tables: Sequence[pa.Table]) -> pa.Table:
+    table = pa.concat_tables([SCHEMA.empty_table(), *tables])
+    coded = table["token"].combine_chunks().dictionary_encode()
+    counts = np.bincount(coded.indices.to_numpy(), table["count"].to_numpy(), len(coded.dictionary))
+    return pa.table([coded.dictionary, counts.astype(np.int64)], schema=SCHEMA)
+
+
+class CountWriter:
+    """Adds up counts in memory, and starts a new file whenever there are too many."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._tables, self.files = folder, list[pa.Table](), list[str]()
+
+    def add(self, counts: pa.Table) -> None:
+        self._tables.append(counts)
+        if self._is_over(1):
+            self._tables = [summed(self._tables)]
+            if self._is_over(0.5):
+                self.flush()
+
+    def _is_over(self, share: float) -> bool:
+        return sum(len(table) + table.nbytes // 64 for table in self._tables) > share * _MERGE_ROWS
+
+    def flush(self) -> None:
+        table, self._tables = summed(self._tables), []
+        buckets = utf8_of(table["token"].combine_chunks()).row_sums() % _BUCKETS
+        order = np.argsort(buckets.astype(np.uint8), kind="stable")
+        batch = pa.record_batch([column.combine_chunks() for column in table.take(to_arrow(order))], schema=SCHEMA)
+        bounds = np.searchsorted(buckets[order], np.arange(_BUCKETS + 1))
+        self.files.append(f"counts-{len(self.files)}.arrow")
+        with atomic_writer(self._folder / self.files[-1]) as file, pa.ipc.new_file(file, SCHEMA) as writer:
+            for start, stop in pairwise(bounds):
+                writer.write_batch(batch[start:stop])
+
+
+def merged_counts(paths: Sequence[Path]) -> Iterator[pa.Table]:
+    """Total counts, in shares that have no token in common."""
+    for bucket in range(_BUCKETS):
+        tables: list[pa.Table] = []
+        for path in paths:
+            with pa.OSFile(str(path)) as file:
+                tables.append(pa.table(pa.ipc.open_file(file).get_batch(bucket)))
+            if sum(map(len, tables[1:])) > _MERGE_ROWS:
+                tables = [summed(tables)]
+        yield summed(tables)
+
+
+def most_frequent(paths: Sequence[Path], limit: int | None, min_count: int = 1) -> pa.Table:
+    """By falling count, ties by spelling."""
+    kept: list[pa.Table] = []
+
+    def ranked() -> pa.Table:
+        return pa.concat_tables(kept).sort_by([("count", "descending"), ("token", "ascending")]).slice(0, limit)
+
+    for table in merged_counts(paths):
+        kept.append(table.filter(to_arrow(table["count"].to_numpy() >= min_count)))
+        if limit is not None and sum(map(len, kept)) > limit + _MERGE_ROWS // 2:
+            kept = [ranked()]
+    return ranked()

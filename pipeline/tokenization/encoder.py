@@ -1,0 +1,129 @@
+"""A tokenizer, ready to run on Arrow strings by the fastest way that gives the reference's ids."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config.fields import Char, Counted, Jieba, Pretrained, TokenizerSettings
+from pipeline.errors import InputError
+from pipeline.layout import Vocabulary
+from pipeline.ragged import Ragged
+from pipeline.tokenization.byte_level import ByteLevelEngine, is_plain_byte_level
+from pipeline.tokenization.counting import words_of
+from pipeline.tokenization.cuts import Cuts, find_cuts
+from pipeline.tokenization.piece_cache import Encode, PieceCache
+from pipeline.tokenization.pretrained import MODEL, SENTENCEPIECE
+from pipeline.tokenization.reference import Frame, SentencePieceReference, open_reference
+from pipeline.tokenization.words import code_points, lowercased, segmented
+
+PAD, UNK, BOS, EOS, BLANK = range(5)
+_WORTH_AN_ENGINE = 200_000  # bytes; for less, loading gigatoken takes longer than the work
+
+
+def special_tokens(settings: TokenizerSettings) -> list[str]:
+    return ["<pad>", "<unk>", "<bos>", "<eos>", *["<blank>"] * settings.blank]
+
+
+class Encoder:
+    """`encode` gives the ids of texts without special tokens; `frame` says which go around them."""
+
+    def __init__(self, settings: TokenizerSettings, files: Mapping[str, Path]) -> None:
+        self.settings, self.files = settings, files
+        self.reference = open_reference(files.get(MODEL) or files[SENTENCEPIECE])
+        self.cuts: Cuts | None = None
+        self._cached: Encode = self.reference.encode
+        self._is_byte_level = False
+        if isinstance(settings, Counted):
+            self.cuts = Cuts()
+            self._cached = self._characters if isinstance(settings, Char) else PieceCache(self.cuts, self._words)
+        elif not isinstance(self.reference, SentencePieceReference):
+            self.cuts = find_cuts(self.reference.tokenizer)
+            self._cached = PieceCache(self.cuts, self.reference.encode) if self.cuts else self._cached
+            self._is_byte_level = is_plain_byte_level(self.reference.tokenizer)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        if isinstance(self.settings, Jieba):
+            texts = segmented(texts)
+        if self._is_byte_level and texts.nbytes > _WORTH_AN_ENGINE:
+            return self._byte_level(texts)
+        return self._cached(texts)
+
+    def encode_words(self, words: pa.Array) -> Ragged:
+        """For text that has been split into words already, and so must not be segmented again."""
+        return self._cached(words) if isinstance(self.settings, Jieba) else self.encode(words)
+
+    @cached_property
+    def _byte_level(self) -> Encode:
+        try:
+            return ByteLevelEngine(self.reference, self._cached)
+        except Exception:  # gigatoken refuses some valid files, with no error type of its own.
+            return self._cached
+
+    @cached_property
+    def _tokens(self) -> pa.Array:
+        """A counted vocabulary, in id order."""
+        return pa.array(list(msgspec.json.decode(self.files[MODEL].read_bytes())["model"]["vocab"]), pa.large_string())
+
+    def _words(self, pieces: pa.Array) -> Ragged:
+        assert isinstance(self.settings, Counted)
+        words, groups = words_of(pieces, self.settings)
+        coded = words.dictionary_encode()
+        matches = pc.index_in(self._tokens, value_set=coded.dictionary).fill_null(-1).to_numpy()
+        ids = np.full(len(coded.dictionary) + 1, UNK, np.int32)
+        ids[matches] = np.arange(len(matches))  # Tokens that do not occur here land in the spare last place.
+        return Ragged(ids[coded.indices.to_numpy()], groups)
+
+    @cached_property
+    def _character_ids(self) -> np.ndarray:
+        first = len(special_tokens(self.settings))
+        table = np.full(0x110000, UNK, np.int32)
+        table[code_points(self._tokens[first:]).values] = np.arange(first, len(self._tokens))
+        return table
+
+    def _characters(self, texts: pa.Array) -> Ragged:
+        assert isinstance(self.settings, Counted)
+        points = code_points(lowercased(texts) if self.settings.lowercase else texts)
+        return points.with_values(self._character_ids.take(points.values))
+
+    def frame(self, texts: int) -> Frame:
+        if isinstance(self.settings, Pretrained):
+            return self.reference.frame(texts)
+        return Frame([[]] * (texts + 1), [[]] * (texts + 1), list(range(texts)))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """What transformers saves beside a tokenizer."""
+        merged: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if name in self.files:
+                import json
+
+                try:
+                    merged |= {k: v for k, v in json.loads(self.files[name].read_bytes()).items() if v is not None}
+                except (ValueError, AttributeError):
+                    raise InputError(f"{self.files[name]}: not a valid JSON object.") from None
+        return merged
+
+    def special_token(self, role: str) -> str | None:
+        token = self.config.get(f"{role}_token")
+        return token.get("content") if isinstance(token, dict) else token
+
+    def _special_id(self, role: str) -> int | None:
+        token = self.special_token(role)
+        found = self.reference.token_id(token) if token else None
+        return self.reference.usual_id(role) if found is None else found
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if not isinstance(self.settings, Pretrained):
+            size = len(self._tokens) if isinstance(self.settings, Counted) else self.reference.size
+            return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if self.settings.blank else None)
+        pad, unk, bos, eos = map(self._special_id, ("pad", "unk", "bos", "eos"))
+        size, blank = self.reference.size, self.settings.blank
+        return Vocabulary(size + blank, (eos or 0) if pad is None else pad, unk, bos, eos, size if blank else None)
