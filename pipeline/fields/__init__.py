@@ -1,0 +1,1 @@
+"""One module a field type: columns in, ragged arrays out."""

@@ -1,0 +1,100 @@
+"""`number`: a scalar or a vector a row."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.fields import Number
+from pipeline.errors import quoted
+from pipeline.fields.base import Encoded, Field
+from pipeline.fields.values import BadValue, each_value, spelled_list
+from pipeline.layout import ArraySpec, Layout
+from pipeline.ragged import Ragged
+from pipeline.readers.rows import Rows, as_list
+
+_SPELLINGS = {
+    mark: re.compile(
+        rf"[-+]?(\d*|[1-9]\d{{0,2}}([{groups} '\u00a0\u202f]\d{{3}})+)([{mark}]\d*)?([eE][-+]?\d{{1,4}})?", re.A
+    )
+    for mark, groups in ((".", ","), (",", "."))
+}
+
+
+def _read(text: str, mark: str) -> Decimal | None:
+    text = text.strip().replace("\u2212", "-")
+    if not _SPELLINGS[mark].fullmatch(text) or not re.match(r"[^eE]*\d", text):
+        return None
+    return Decimal(re.sub(rf"[^-+eE\d{mark}]", "", text).replace(",", "."))
+
+
+def _decimal_mark(values: list[Any]) -> str | None:
+    """The mark that some of the values need and none contradicts. None if `1,234` could be read both ways."""
+    texts = [value for value in values if isinstance(value, str)]
+    if not any("," in text for text in texts):
+        return "."
+    needed = {
+        mark
+        for text in set(texts)
+        for mark, other in (".,", ",.")
+        if _read(text, other) is None and _read(text, mark) is not None
+    }
+    return needed.pop() if len(needed) == 1 else None
+
+
+class NumberField(Field[Number]):
+    def layout(self) -> Layout:
+        dtype = self.settings.dtype
+        return Layout([ArraySpec(self.name, self.name, dtype, dtype)], [])
+
+    def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
+        encoded, column = Encoded(), self.columns[0]
+        values = as_list(rows.columns[column])
+        mark = self.settings.decimal or _decimal_mark(values)
+        whole = self.settings.dtype == "int64"
+        largest = 2**63 - 1 if whole else float(np.finfo(self.settings.dtype).max)
+
+        def scalar(value: Any) -> int | float:
+            number: Any = value
+            if isinstance(value, str):
+                if mark is None and "," in value and _read(value, ",") is not None:
+                    raise BadValue(f"holds {quoted(value)}, where the comma is ambiguous.\nSet decimal to ',' or '.'.")
+                number = _read(value, mark or ".")
+            if (
+                not isinstance(number, int | float | Decimal)
+                or not -largest <= number <= largest
+                or (whole and number != int(number))
+            ):
+                raise BadValue(
+                    f"holds {quoted(value)}, which is not a {self.settings.dtype} number.\nCorrect the value."
+                )
+            return int(number) if whole else float(number)
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, str):
+                value = spelled_list(value.strip())
+            return None if value in ("", []) else list(map(scalar, value)) if isinstance(value, list) else scalar(value)
+
+        numbers = each_value(values, column, encoded, self.settings.optional, convert, [])
+        shapes = [(len(number),) if isinstance(number, list) else () for number in numbers]
+        encoded.tail = usual_tail(self.name, shapes, encoded)
+        lists = [number if isinstance(number, list) else [number] for number in numbers]
+        encoded.arrays[self.name] = Ragged.from_lists(lists, self.settings.dtype)
+        return encoded
+
+
+def usual_tail(name: str, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:
+    """The shape that most rows have. The others are bad."""
+    given = {row: shape for row, shape in enumerate(shapes) if row not in encoded.bad and row not in encoded.missing}
+    if not given:
+        return None
+    usual = Counter(given.values()).most_common(1)[0][0]
+    for row, shape in given.items():
+        if shape != usual:
+            encoded.reject(
+                row, f"{name} has the shape {list(shape)}, but other rows have {list(usual)}.\nMake them equal."
+            )
+    return usual

@@ -1,0 +1,154 @@
+"""A column's raw values as strings, or lists of strings."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config.fields import Prose, spelled_class
+from pipeline.errors import quoted
+from pipeline.fields.base import Encoded
+from pipeline.ragged import Ragged, join_rows, offsets_of, strings_of, utf8_of
+from pipeline.readers.rows import Column, as_list
+from pipeline.tokenization.words import rewritten, rows_beyond_ascii
+
+Lists = tuple[pa.Array, np.ndarray]  # strings, and the offsets that group them by row
+SURROGATE = "holds half of a surrogate pair, such as \\ud83d, left by an emoji cut in two.\nRemove that escape."
+
+
+class BadValue(Exception):
+    """Finishes the sentence "column 'x' ..."."""
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def note_missing(encoded: Encoded, row: int, column: str, optional: bool) -> None:
+    if optional:
+        encoded.missing.add(int(row))
+    else:
+        encoded.reject(row, f"column {column!r} has no value.\nFill it in, or set optional: true on the field.")
+
+
+def each_value(
+    column: Column, name: str, encoded: Encoded, optional: bool, convert: Callable[[Any], Any], filler: Any
+) -> list[Any]:
+    """Convert in Python, for the values that Arrow cannot take as they are. A missing or bad one becomes `filler`."""
+    results = []
+    for row, value in enumerate(as_list(column)):
+        try:
+            result = None if is_missing(value) else convert(value)
+        except BadValue as problem:
+            encoded.reject(row, f"column {name!r} {problem}")
+            result = filler
+        if result is None:
+            note_missing(encoded, row, name, optional)
+        results.append(filler if result is None else result)
+    return results
+
+
+def scalar_text(value: Any) -> str:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise BadValue(SURROGATE) from None
+        return value
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    raise BadValue(f"should hold text, but holds {quoted(value)}.\nPoint `column` at a string; dotted paths work.")
+
+
+def class_name(value: Any) -> str:
+    return scalar_text(spelled_class(value) if isinstance(value, int | float) else value)
+
+
+def words_or_text(value: Any) -> str:
+    return " ".join(map(scalar_text, value)) if isinstance(value, list) else scalar_text(value)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _as_arrow(column: Column, kind: pa.DataType) -> pa.Array | None:
+    """The column as strings or lists of strings, if that is all it holds."""
+    nested = pa.types.is_large_list(kind)
+    if isinstance(column, list):
+        if not set(map(type, column)) <= {list if nested else str}:
+            return None
+        try:
+            column = pa.array(column, kind)
+        except (pa.ArrowException, UnicodeError, TypeError, OverflowError):
+            return None
+    inner = column.flatten() if nested and hasattr(column, "value_lengths") else column
+    if (inner is not column) != nested or not _is_text(inner.type) or column.null_count or inner.null_count:
+        return None
+    return column if column.type == kind else column.cast(kind)
+
+
+def strings(
+    column: Column, name: str, encoded: Encoded, optional: bool, convert: Callable[[Any], str] = words_or_text
+) -> pa.Array:
+    """Empty where a row is missing or bad."""
+    array = _as_arrow(column, pa.large_string())
+    if array is None:
+        array = pa.array(each_value(column, name, encoded, optional, convert, ""), pa.large_string())
+    return array
+
+
+def string_lists(
+    column: Column,
+    name: str,
+    encoded: Encoded,
+    optional: bool,
+    split: Callable[[str], list[str]],
+    convert: Callable[[Any], str] = scalar_text,
+) -> Lists:
+    """A list is taken as it is, a string that spells a list is parsed, and any other string is `split`."""
+
+    def items(value: Any) -> list[str]:
+        if isinstance(value, str):
+            value = spelled_list(value)
+        return list(map(convert, value)) if isinstance(value, list) else split(convert(value))
+
+    kind = pa.large_list(pa.large_string())
+    array = _as_arrow(column, kind)
+    if array is None:
+        array = pa.array(each_value(column, name, encoded, optional, items, []), kind)
+    return array.flatten(), offsets_of(array.value_lengths().to_numpy())
+
+
+def spelled_list(text: str) -> Any:
+    """Tables hold lists as JSON or, from pandas, as Python. Any other text comes back as it is."""
+    if text.startswith("[") and text.endswith("]"):
+        import ast
+
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                value = parse(text)
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+            if isinstance(value, list):
+                return value
+    return text
+
+
+def cleaned(texts: pa.Array, settings: Prose) -> pa.Array:
+    if settings.normalize:
+        form = settings.normalize
+        texts = rewritten(texts, rows_beyond_ascii(texts), lambda text: unicodedata.normalize(form, text))
+    if settings.lowercase:
+        texts = rewritten(pc.ascii_lower(texts), rows_beyond_ascii(texts), str.lower)
+    return texts
+
+
+def with_leading_space(texts: pa.Array, spaced: np.ndarray) -> pa.Array:
+    spaces = Ragged.from_lengths(np.full(int(spaced.sum()), ord(" "), np.uint8), spaced)
+    return strings_of(join_rows(spaces, utf8_of(texts)))

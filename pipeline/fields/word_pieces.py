@@ -1,0 +1,62 @@
+"""Tokenize text that is split into words already, and keep track of where each word lies."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.config.fields import Char
+from pipeline.fields.lengths import Cut
+from pipeline.fields.values import with_leading_space
+from pipeline.ragged import Ragged, join_rows, positions_within
+from pipeline.tokenization.encoder import Encoder
+from pipeline.tokenization.reference import SentencePieceReference
+
+
+@dataclass(frozen=True)
+class Words:
+    counts: np.ndarray  # by row
+    numbers: np.ndarray  # for each word of each example, its place among all the block's words
+    starts: Ragged  # by example: token positions
+    ends: Ragged
+
+
+def tokenize_words(encoder: Encoder, words: pa.Array, groups: np.ndarray) -> Ragged:
+    """The ids of each word, as they are in the sentence joined by spaces. A word with no token gets unk."""
+    if isinstance(encoder.settings, Char) or isinstance(encoder.reference, SentencePieceReference):
+        pieces = encoder.encode_words(words)  # These have no use for the space, or add it themselves.
+    elif encoder.cuts:
+        pieces = encoder.encode_words(with_leading_space(words, positions_within(np.diff(groups)) > 0))
+    else:
+        pieces = _by_offsets(encoder, words.to_pylist(), groups)
+    empty, vocabulary = pieces.lengths == 0, encoder.vocabulary
+    if not empty.any():
+        return pieces
+    stand_in = vocabulary.pad_id if vocabulary.unk_id is None else vocabulary.unk_id
+    return join_rows(pieces, Ragged.from_lengths(np.full(int(empty.sum()), stand_in, np.int32), empty))
+
+
+def _by_offsets(encoder: Encoder, words: list[str], groups: np.ndarray) -> Ragged:
+    """For tokenizers that may look across words: a token belongs to the word that it ends in."""
+    sentences = [words[start:stop] for start, stop in pairwise(groups)]
+    texts = [" ".join(sentence) for sentence in sentences]
+    counts = [np.zeros(0, np.int64)]
+    for sentence, text in zip(sentences, texts, strict=True):
+        word_ends = np.cumsum([len(word) + 1 for word in sentence]) - 1
+        owners = np.searchsorted(word_ends, encoder.reference.character_spans(text)[:, 1])
+        counts.append(np.bincount(owners, minlength=len(sentence)))
+    return Ragged.from_lengths(encoder.encode(pa.array(texts, pa.large_string())).values, np.concatenate(counts))
+
+
+def locate_words(pieces: Ragged, groups: np.ndarray, cut: Cut, specials_before: int) -> Words:
+    """A word belongs to the example that holds its first token."""
+    begin = pieces.offsets[groups[cut.rows]] + cut.starts
+    end = begin + cut.lengths
+    first = np.searchsorted(pieces.offsets[:-1], begin)
+    counts = np.searchsorted(pieces.offsets[:-1], end) - first
+    numbers = np.repeat(first, counts) + positions_within(counts)
+    shift = np.repeat(specials_before - begin, counts)
+    starts = Ragged.from_lengths(pieces.offsets[numbers] + shift, counts)
+    ends = starts.with_values(np.minimum(pieces.offsets[numbers + 1], np.repeat(end, counts)) + shift)
+    return Words(np.diff(groups), numbers, starts, ends)
