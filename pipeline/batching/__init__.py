@@ -1,0 +1,1 @@
+"""From shapes to a plan of batches. This package sees integers only."""
