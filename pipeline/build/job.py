@@ -1,0 +1,95 @@
+"""The process that a rule starts: `python -m pipeline.build.job RECIPE FOLDER THREADS LOG [DOWNLOAD...]`."""
+
+import errno
+import gc
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.build.recipe import Artifacts, read_recipe
+from pipeline.build.stages import run_task
+from pipeline.build.workspace import Workspace
+from pipeline.errors import PrepadError, printable
+
+ERROR_MARK = "Error: "
+_QUIET_SECONDS = 2
+
+
+class _Progress:
+    def __init__(self, label: str) -> None:
+        self._label, self._began, self._shown = label, time.monotonic(), 0.0
+
+    def show(self, done: float) -> None:
+        elapsed = time.monotonic() - self._began
+        if elapsed > max(_QUIET_SECONDS, self._shown + 0.25) and sys.stderr.isatty():
+            self._shown = elapsed
+            # The cursor goes back to the line's start, so that other jobs and Snakemake write over it.
+            print(
+                f"\r{self._label}: {min(done, 0.99):.0%}, {elapsed:.0f} s\x1b[K", end="\r", file=sys.stderr, flush=True
+            )
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class _NoPandas:
+    """Where pandas is installed, Arrow spends a third of a second importing it, to learn that a list is no Series."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+def _prepare_process(uses_hook: bool, trains: bool, threads: int) -> None:
+    # The job has threads of its own. One thread inside each library also keeps floating-point sums the same.
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
+    os.environ.update(TOKENIZERS_PARALLELISM=str(trains).lower(), RAYON_NUM_THREADS=str(threads))
+    gc.set_threshold(200_000, 50, 50)  # Records hold no cycles, and are made by the hundred thousand.
+    if not uses_hook:
+        sys.meta_path.insert(0, _NoPandas())
+
+
+def main(recipe_path: str, folder: str, threads: str, log: str, *downloads: str) -> int:
+    recipe = read_recipe(Path(recipe_path))
+    task = recipe.by_folder[folder]
+    _prepare_process(bool(recipe.dataset.transform), task.stage == "vocabularies", int(threads))
+    label, began = task.describe(recipe.name), time.monotonic()
+    progress, failure = _Progress(label), None
+    try:
+        local = dict(zip(recipe.remote_files(task), downloads, strict=True))
+        run_task(Workspace(recipe, Path(), Artifacts(Path(recipe.results)), int(threads), progress.show, local), task)
+    except PrepadError as error:
+        failure = str(error)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "Free some space (`prepad prune` may help)" if full else "Put that right"
+        where = error.filename or Path(recipe.results, folder)
+        failure = f"{where}: {error.strerror or error}.\n{advice}, and run the build again."
+    except MemoryError:
+        failure = f"{label}: out of memory.\nUse fewer cores, or a smaller shards.size_mb."
+    progress.clear()
+    outcome = (
+        f"{ERROR_MARK}{printable(failure)}" if failure else f"Done in {time.monotonic() - began:.2f} s{_peak_memory()}."
+    )
+    with suppress(OSError):
+        Path(log).write_text(f"{label}\n{outcome}\n", encoding="utf-8")
+    if failure:
+        print(outcome, file=sys.stderr)
+    return 1 if failure else 0
+
+
+def _peak_memory() -> str:
+    """Linux only. `getrusage` would report the parent's peak where that is higher."""
+    with suppress(OSError, IndexError):
+        return f", peak memory {int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]) >> 10} MB"
+    return ""
+
+
+if __name__ == "__main__":
+    status = main(*sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Tearing down the libraries takes as long as a small job.

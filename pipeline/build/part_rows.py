@@ -1,0 +1,122 @@
+"""The rows of one part: read, transformed, and narrowed to the part's share, a block at a time on several threads."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import xxhash
+
+from pipeline.build.recipe import Part
+from pipeline.build.threads import in_order
+from pipeline.config import Dataset
+from pipeline.config.fields import SequenceSettings
+from pipeline.fields.examples import wanted_columns
+from pipeline.readers.formats import raw_files, read_blocks
+from pipeline.readers.hook import Hook
+from pipeline.readers.rows import Block, Rejection, Rows, as_list
+from pipeline.readers.streams import BLOCK_BYTES
+
+T = TypeVar("T")
+Taken = tuple[Rows, list[Rejection]]  # with the rows that the hook dropped
+_LINKED_ROWS = 8  # A row with an audio file is worth megabytes of text.
+
+
+class PartReader:
+    def __init__(self, part: Part, dataset: Dataset, root: Path, local_path: Callable[[str], str] = str) -> None:
+        self._part, self._dataset, self._wanted = part, dataset, wanted_columns(dataset)
+        self._files = [
+            raw_files(source, dataset.read, lambda path: str(root / local_path(path))) for source in part.sources
+        ]
+        self._hook, self._hook_lock = None, Lock()
+        if dataset.transform:
+            path, function = dataset.transform.rsplit(":", 1)
+            self._hook = Hook(root / path, function)
+        self.newlines = 0
+        self.progress = 0.0
+
+    def map(self, function: Callable[[Rows, list[Rejection]], T], threads: int) -> Iterator[T]:
+        def job(take: Callable[[], Taken]) -> T:
+            return function(*self._own_share(*take()))
+
+        return in_order(
+            (partial(job, take) for take in (self._ranged() if self._part.rows else self._grouped())), threads
+        )
+
+    def all_rows(self) -> Iterator[Taken]:
+        return (take() for take in self._grouped())
+
+    def refuse(self, bad: list[Rejection]) -> None:
+        """Stop at the first bad row, unless the dataset skips them."""
+        if bad and self._dataset.on_bad_row == "error":
+            first = min(bad)
+            advice = "\nOr set on_bad_row: skip, which leaves such rows out and records them."
+            raise self._files[first.source][first.column].error(first.line, first.reason + advice)
+
+    def _grouped(self) -> Iterator[Callable[[], Taken]]:
+        """Small files share a block, so that they cost no more than one large file."""
+        wanted = self._wanted._replace(everything=bool(self._hook))
+        group: list[tuple[int, Block]] = []
+        size = done = 0
+        for number, (source, files) in enumerate(zip(self._part.sources, self._files, strict=True)):
+            for block in read_blocks(source, files, self._dataset.read, wanted):
+                group.append((number, block))
+                size, done, self.newlines = size + block.size, done + block.size, self.newlines + block.lines
+                if size >= BLOCK_BYTES * 0.9:
+                    self.progress = done / max(self._part.bytes, 1)
+                    yield partial(self._parse, group)
+                    group, size = [], 0
+        if group:
+            yield partial(self._parse, group)
+
+    def _parse(self, group: list[tuple[int, Block]]) -> Taken:
+        rows = Rows.concat([block.parse().from_source(number) for number, block in group])
+        if not self._hook:
+            return rows, []
+        with self._hook_lock:  # Users do not write hooks for threads.
+            return self._hook(rows, self._wanted)
+
+    def _ranged(self) -> Iterator[Callable[[], Taken]]:
+        """A few rows at a time. The range that starts at 0 accounts for the rows that could not be read."""
+        assert self._part.rows is not None
+        (start, stop), base = self._part.rows, 0
+        for rows, dropped in self.all_rows():
+            if start == 0:
+                yield partial(_just, rows.take(np.arange(0)), dropped)
+            rows = replace(rows, bad=[])
+            for first in range(max(start - base, 0), min(stop - base, len(rows)), _LINKED_ROWS):
+                self.progress = (base + first - start) / (stop - start)
+                yield partial(_just, rows.take(np.arange(first, min(first + _LINKED_ROWS, stop - base, len(rows)))), [])
+            base += len(rows)
+
+    def _own_share(self, rows: Rows, dropped: list[Rejection]) -> Taken:
+        """Rows with the same inputs hash alike whatever their labels, so a duplicate cannot leak across a holdout."""
+        if self._part.share is None:
+            return rows, dropped
+        (low, high), dataset = self._part.share, self._dataset
+        names = [
+            column
+            for name, field in dataset.fields.items()
+            if isinstance(field, SequenceSettings)
+            for column in field.columns(name)
+        ]
+        contents = zip(*(as_list(rows.columns[name]) for name in names), strict=True)
+        hashes = [xxhash.xxh3_64_intdigest(_spelled(content), dataset.holdout_seed) >> 11 for content in contents]
+        places = np.array(hashes, np.float64) / 2**53
+        own = rows.take(np.flatnonzero((low <= places) & (places < high)))
+        return (own, dropped) if high == 1 else (replace(own, bad=[]), [])
+
+
+def _just(rows: Rows, dropped: list[Rejection]) -> Taken:
+    return rows, dropped
+
+
+def _spelled(content: object) -> bytes:
+    try:
+        return msgspec.json.encode(content, enc_hook=repr)
+    except (UnicodeError, RecursionError, TypeError):  # Such a row is bad, in whichever split it lands.
+        return b""

@@ -1,0 +1,61 @@
+"""Cut a split's files into parts of a size that is worth a job, whatever the number of cores."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from pipeline.build.recipe import Part
+from pipeline.config import Dataset
+from pipeline.config.fields import Chat
+from pipeline.readers.sources import Source, can_cut
+
+CUT_FROM = 16 << 20
+RANGE_BYTES = 256 << 20
+GROUP_BYTES = 64 << 20  # on average
+ALONE_FROM = 8 << 20
+_COMPRESSION_RATIO = 4  # typical of text
+_PYTHON_COST = 8  # A hook or a chat template takes about this many times as long over a byte, and on one thread.
+
+
+def partition(
+    sources: list[Source], dataset: Dataset, digest: Callable[[str], str], size: Callable[[str], int]
+) -> list[Part]:
+    slow = dataset.transform or any(isinstance(field, Chat) for field in dataset.fields.values())
+    cost = _PYTHON_COST if slow else 1
+    parts: list[Part] = []
+    group: list[Source] = []
+    grouped = 0
+
+    def close_group() -> None:
+        nonlocal group, grouped
+        if group:
+            parts.append(Part(group, grouped))
+        group, grouped = [], 0
+
+    for source in sources:
+        files = zip(source.paths, source.compressions, strict=True)
+        weight = sum(size(path) * (_COMPRESSION_RATIO if packed else 1) for path, packed in files)
+        if weight * cost >= CUT_FROM and can_cut(source, dataset.read):
+            close_group()
+            parts += _ranges(source, weight, cost)
+            continue
+        alone = weight * cost >= ALONE_FROM
+        if alone:
+            close_group()
+        group.append(source)
+        grouped += weight
+        # A file's own bytes decide whether its group ends, so adding or editing one leaves other groups alone.
+        lot = int(digest(source.paths[0])[:8], 16) / 2**32
+        if alone or lot < weight * cost / GROUP_BYTES or grouped * cost > 8 * GROUP_BYTES:
+            close_group()
+    close_group()
+    return parts
+
+
+def _ranges(source: Source, size: int, cost: int) -> list[Part]:
+    count = 2  # A power of two divides evenly among the usual numbers of cores.
+    while size * cost > count * RANGE_BYTES:
+        count *= 2
+    borders = [size * number // count for number in range(count + 1)]
+    return [Part([replace(source, start=start, stop=stop)], stop - start) for start, stop in pairwise(borders)]

@@ -1,0 +1,47 @@
+"""Pad a range of a split's batches and write them as shards."""
+
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+from pipeline.build.recipe import Task
+from pipeline.build.results import ShapesInfo
+from pipeline.build.threads import in_order
+from pipeline.build.workspace import Workspace
+from pipeline.files import StoredFile, atomic_writer, describe_file
+from pipeline.shards.assembly import Assembler
+from pipeline.shards.manifest import Split
+from pipeline.shards.shard import write_shard
+from pipeline.shards.stored_plan import StoredPlan
+from pipeline.shards.token_store import TokenStore
+
+
+def write_one(
+    assembler: Assembler, split: Split, number: int, folder: Path, name: str, shard_format: str
+) -> StoredFile:
+    start, stop = list(accumulate(split.shard_batches, initial=0))[number : number + 2]
+    path = f"{name}-{number:05}.{shard_format}"
+    with atomic_writer(folder / path) as file:
+        write_shard(assembler.shard(start, stop), file, shard_format)
+    return describe_file(folder, path)
+
+
+def write_shards(workspace: Workspace, task: Task) -> None:
+    artifacts = workspace.artifacts
+    plan_folder, shapes_folder = task.needs[:2]
+    split = artifacts.info(plan_folder, Split)
+    plan = StoredPlan(lambda name: artifacts.path(plan_folder) / f"{name}.npy")
+    assembler = Assembler(
+        split.layout, plan, TokenStore(artifacts.results, artifacts.info(shapes_folder, ShapesInfo).parts)
+    )
+    count, shard_format = len(split.shard_batches), workspace.recipe.dataset.shards.format
+    numbers = range(count * task.number // task.of, count * (task.number + 1) // task.of)
+    jobs = (
+        partial(write_one, assembler, split, number, artifacts.path(task.folder), task.split, shard_format)
+        for number in numbers
+    )
+    files: list[StoredFile] = []
+    for file in in_order(jobs, workspace.threads):
+        files.append(file)
+        workspace.report(len(files) / len(numbers))
+    artifacts.seal(task.folder, files)

@@ -1,0 +1,44 @@
+# Publish: only this step changes what a loader sees.
+
+
+rule publish:
+    """Replace the dataset's manifest."""
+    input:
+        needs=needs_of("published"),
+    output:
+        receipt_of("published"),
+    log:
+        log_of("published"),
+    localrule: True
+    threads: 1
+    resources:
+        mem_mb=ask("published", "mem_mb"),
+        runtime=ask("published", "runtime_minutes"),
+    params:
+        command=ask("published", "command"),
+        label=ask("published", "label"),
+    message:
+        "{params.label}"
+    shell:
+        "{params.command:q} {threads} {log:q}"
+
+
+rule upload:
+    """Copy the published dataset to the config's `upload` address."""
+    input:
+        receipt_of("published"),
+    output:
+        touch(receipt_of("published").replace(RECEIPT, UPLOADED)),
+    log:
+        log_of("published").replace("/published-", "/upload-"),
+    localrule: True
+    threads: 1
+    resources:
+        mem_mb=500,
+        runtime=600,
+    params:
+        command=upload_command,
+    message:
+        "{wildcards.dataset}: upload"
+    shell:
+        "{params.command:q} | tee {log:q}"
