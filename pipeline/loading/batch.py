@@ -1,0 +1,102 @@
+"""`Batch`: named tensors, with what a training step needs to know about them."""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.errors import listed
+from pipeline.loading.steps import StepTotals
+
+
+class Naming(NamedTuple):
+    """How a loader serves its keys."""
+
+    rename: Mapping[str, str] = {}
+    target: str | None = None  # the field that `labels` come from
+    packed: bool = False
+    time_major: bool = False
+
+
+class Batch:
+    """Not a `Mapping`, since `len` counts examples."""
+
+    __slots__ = ("_examples", "_tensors", "is_filler", "naming", "source", "step_totals")
+
+    def __init__(
+        self,
+        tensors: dict[str, Tensor],
+        examples: int,
+        step_totals: StepTotals,
+        is_filler: bool = False,
+        naming: Naming = Naming(),  # noqa: B008
+        source: str | None = None,
+    ) -> None:
+        self._tensors, self._examples = tensors, examples
+        self.step_totals, self.is_filler, self.naming, self.source = step_totals, is_filler, naming, source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.source)
+
+    def __len__(self) -> int:
+        return self._examples
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self._tensors:
+            raise KeyError(f"{key!r} is not in this batch, which has: {listed(self._tensors)}")
+        return self._tensors[key]
+
+    def __setitem__(self, key: str, tensor: Tensor) -> None:
+        self._tensors[key] = tensor
+
+    def __getattr__(self, key: str) -> Tensor:
+        try:
+            return self._tensors[key]
+        except KeyError:
+            raise AttributeError(f"{key!r} is not in this batch, which has: {listed(self._tensors)}") from None
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"Batch({', '.join(f'{key}={list(tensor.shape)}' for key, tensor in self.items())})"
+
+    def keys(self) -> KeysView[str]:
+        return self._tensors.keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._tensors.get(key, default)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors = {key: change(tensor) for key, tensor in self.items()}
+        return Batch(tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.source)
+
+    def to(self, *arguments: Any, **options: Any) -> "Batch":
+        """As `Tensor.to`, but a dtype applies to floats alone, as in `Module.to`."""
+        dtype = options.pop("dtype", next((each for each in arguments if isinstance(each, torch.dtype)), None))
+        device = options.pop("device", next((each for each in arguments if each is not dtype), None))
+        return self._mapped(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None, **options))
+
+    def pin_memory(self) -> "Batch":
+        return self._mapped(Tensor.pin_memory)
+
+    def arguments_for(
+        self, function: Callable[..., Any], *, unused: Literal["ignore", "warn", "error"] = "ignore"
+    ) -> dict[str, Any]:
+        """The keyword arguments that a function or module asks for."""
+        from pipeline.loading.arguments import arguments_for
+
+        return arguments_for(self, function, unused)
