@@ -1,0 +1,136 @@
+"""Commands that judge a dataset."""
+
+import sys
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipeline.cli.options import dataset_argument, json_option, open_dataset, open_split, say, say_json, split_option
+
+if TYPE_CHECKING:
+    from pipeline.loading.folders import LocalFolder
+
+_DEFAULT_MAX_FRAMES = (4096, 8192, 16384, 32768)
+
+
+def _setting(name: str, what: str) -> Any:
+    def numbers(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[int]:
+        return [click.IntRange(1)(piece, parameter, context) for each in given for piece in each.split(",")]
+
+    return click.option(f"--{name}", multiple=True, metavar="N[,N...]", callback=numbers, help=what)
+
+
+@click.command()
+@click.argument("source", metavar="DATASET_OR_SHAPES")
+@split_option
+@_setting("max-frames", "Bound on rows x padded length.")
+@_setting("batch-size", "A fixed number of rows instead.")
+@_setting("max-batch-size", "A cap on rows.")
+@_setting("max-joint", "Bound on B x T x (U+1).")
+@_setting("pad-to-multiple", "Round widths up.")
+@_setting("max-shapes", "At most this many batch shapes.")
+@_setting("pack", "Pack into rows of this length, by best fit.")
+@json_option
+def plan(source: str, split: str | None, as_json: bool, **options: list[int]) -> None:
+    """Compare batching settings, without building.
+
+    Takes a built dataset, or an [N] or [N,K] integer array in a .npy or .pt file. Each combination of the values
+    given is one row, beside the dataset's own settings and unsorted batches of the same mean size.
+    """
+    from pipeline.build.summary import format_size, format_table
+    from pipeline.inspection.comparison import evaluate, subject_of_file, subject_of_split
+
+    is_file = Path(source).is_file() and Path(source).name != "manifest.json"
+    subject = subject_of_file(Path(source)) if is_file else subject_of_split(open_split(open_dataset(source), split))
+    budgets = [{name: value} for name in ("max_frames", "batch_size") for value in options.pop(name)]
+    others: list[list[dict[str, Any]]] = [
+        [{name: {"length": value} if name == "pack" else value} for value in values]
+        for name, values in options.items()
+        if values
+    ]
+    if not budgets and (is_file or not others):
+        budgets = [{"max_frames": value} for value in _DEFAULT_MAX_FRAMES]
+    results: list[dict[str, Any]] = (
+        [{"settings": "as built"} | evaluate(subject, subject.batching)] if subject.batching else []
+    )
+    for choices in product(budgets or [{}], *others):
+        changes: dict[str, Any] = {key: value for choice in choices for key, value in choice.items()}
+        label = " ".join(f"{key}={value['length'] if key == 'pack' else value}" for key, value in changes.items())
+        cleared = {"max_frames": None, "batch_size": None} if budgets else {}
+        results.append({"settings": label} | evaluate(subject, subject.batching | cleared | changes))
+    size = max(1, round(len(subject.shapes) / max(results[0]["batches"], 1)))
+    results.append(
+        {"settings": f"unsorted, batch_size={size}"} | evaluate(subject, {"batch_size": size, "sort": False})
+    )
+    if as_json:
+        return say_json(results)
+    joint = ["joint_padding"] if "joint_padding" in results[0] else []
+    table = [
+        [
+            "settings",
+            "batches",
+            *(f"{name} padding" for name in results[0]["padding"]),
+            *["joint"] * len(joint),
+            "largest batch",
+            "shapes",
+            "size",
+        ]
+    ]
+    for each in results:
+        paddings = (f"{share:.2%}" for share in [*each["padding"].values(), *map(each.get, joint)])
+        table.append(
+            [
+                each["settings"],
+                f"{each['batches']:,}",
+                *paddings,
+                f"{each['largest_batch']:,}",
+                f"{each['shapes']:,}",
+                format_size(each["bytes"]),
+            ]
+        )
+    say(format_table(table))
+
+
+@click.command()
+@dataset_argument
+@click.option("--repair", is_flag=True, help="Build damaged artifacts again.")
+@json_option
+def verify(dataset: str, repair: bool, as_json: bool) -> None:
+    """Check checksums and contents; exit 1 on a fault.
+
+    Also warns of examples that are in both train and another split, and of high unk and truncation rates.
+    """
+    from pipeline.inspection.audit import verify as run_checks
+
+    folder = open_dataset(dataset)
+    repaired = _repair(folder) if repair else []
+    findings = run_checks(folder)
+    if as_json:
+        say_json({"ok": not findings.faults, "repaired": repaired, **vars(findings)})
+    else:
+        kinds = {"Repaired": repaired, "Warning": findings.warnings, "Fault": findings.faults}
+        say(f"{kind}: {line}" for kind, lines in kinds.items() for line in lines)
+        say(["`prepad verify --repair` builds damaged files again." if findings.faults else f"{dataset} is sound."])
+    sys.exit(bool(findings.faults))
+
+
+def _repair(folder: "LocalFolder") -> list[str]:
+    import subprocess
+    import tempfile
+
+    import msgspec
+
+    from pipeline.cli.building import snakemake_command
+    from pipeline.errors import DatasetError
+    from pipeline.inspection.repair import condemn
+
+    faults, root, config = condemn(folder)
+    if faults:
+        with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+            file.write(msgspec.yaml.encode(config))
+            file.flush()
+            if subprocess.run(snakemake_command(file.name), cwd=root, stdout=sys.__stderr__, check=False).returncode:
+                raise DatasetError("The repair failed; see the build's message above.")
+    return faults

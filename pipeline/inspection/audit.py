@@ -1,0 +1,213 @@
+"""Check a dataset's files and what is in them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+from pipeline.batching.bounds import Bounds
+from pipeline.batching.ordering import mixed
+from pipeline.build.recipe import RECEIPT, Artifacts
+from pipeline.build.split_planning import field_columns
+from pipeline.config import Batching
+from pipeline.errors import DatasetError, PrepadError
+from pipeline.files import file_fault
+from pipeline.layout import IGNORED, ArraySpec
+from pipeline.loading.folders import LocalFolder, RemoteFolder
+from pipeline.loading.stored_split import StoredSplit
+from pipeline.ragged import Ragged, positions_within
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.padding import mask_of
+from pipeline.shards.shard import Arrays, read_shard
+from pipeline.shards.stored_plan import HEIGHT, WIDTHS
+
+HIGH_UNK_RATE = 0.05
+HIGH_TRUNCATION_RATE = 0.05
+
+
+@dataclass
+class SplitAudit:
+    """What a pass over every batch of a split has counted."""
+
+    faults: list[str] = field(default_factory=list)
+    unknown: dict[str, int] = field(default_factory=dict)
+    class_counts: dict[str, np.ndarray] = field(default_factory=dict)
+    rows: list[np.ndarray] = field(default_factory=list)
+    fingerprints: list[np.ndarray] = field(default_factory=list)  # of the inputs of those rows
+
+
+@dataclass
+class Findings:
+    faults: list[str]
+    warnings: list[str]
+
+
+def damaged_files(folder: LocalFolder, manifest: Manifest) -> list[str]:
+    if isinstance(folder, RemoteFolder):
+        faults = []
+        for file in manifest.files():
+            try:
+                folder.path(file)
+            except DatasetError as error:
+                faults.append(str(error).split("\n")[0])
+        return faults
+    artifacts = Artifacts(folder.home)
+    found = [file_fault(folder.home, file, read=True) for file in manifest.files()]
+    found += [artifacts.fault(made, read=True) for made in first_use_shards(folder, manifest)]
+    if (folder.home / "published" / manifest.key / RECEIPT).exists() and not any(found):
+        found.append(artifacts.fault(f"published/{manifest.key}"))  # It has the manifest's own checksum.
+    return list(filter(None, found))
+
+
+def first_use_shards(folder: LocalFolder, manifest: Manifest) -> list[str]:
+    receipts = folder.home.glob(f"shards/*-*/{RECEIPT}") if manifest.lazy != "none" else ()
+    return [f"shards/{receipt.parent.name}" for receipt in receipts]
+
+
+def verify(folder: LocalFolder) -> Findings:
+    manifest = folder.manifest()
+    findings = Findings(damaged_files(folder, manifest), [])
+    if findings.faults:
+        return findings
+    names = manifest.split_names
+    audits, splits = {}, {}
+    for name in names:
+        try:
+            splits[name] = stored = StoredSplit(folder, name, manifest)
+            audits[name] = audit = audit_split(stored, fingerprint=len(names) > 1 and "train" in names)
+        except PrepadError as error:
+            findings.faults.append(str(error).split("\n")[0])
+            continue
+        findings.faults += audit.faults
+        findings.warnings += _high_rates(stored, audit)
+    for name, audit in audits.items():
+        if name != "train" and audit.fingerprints and "train" in audits:
+            findings.warnings += _leaks(splits[name], audit, np.concatenate(audits["train"].fingerprints))
+    return findings
+
+
+def _high_rates(stored: StoredSplit, audit: SplitAudit) -> Iterator[str]:
+    split = stored.split
+    for name, count in audit.unknown.items():
+        if (rate := count / max(split.statistics[name].tokens, 1)) > HIGH_UNK_RATE:
+            yield f"{stored.name}: {rate:.1%} of the tokens of {name} are unk. A subword tokenizer would know them."
+    if (rate := split.rows_truncated / split.rows_kept) > HIGH_TRUNCATION_RATE:
+        yield f"{stored.name}: {rate:.1%} of the rows are truncated. Raise max_length, or set overflow: window."
+
+
+def _leaks(stored: StoredSplit, audit: SplitAudit, training: np.ndarray) -> Iterator[str]:
+    rows = np.concatenate(audit.rows)[np.isin(np.concatenate(audit.fingerprints), training)]
+    if len(rows):
+        file, line = stored.origins([rows.min()])[0] or ("", 0)
+        yield f"{stored.name}: {len(rows):,} examples are in train too, token for token; the first: {file}:{line}."
+
+
+def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range | None = None) -> SplitAudit:
+    split, audit = stored.split, SplitAudit()
+    batching = msgspec.convert(stored.manifest.config["batching"], Batching)
+    # Pieces of documents that were cut anywhere would match by chance.
+    fingerprint = fingerprint and not (batching.pack and batching.pack.mode == "concat")
+    for number in shards or range(len(split.shard_batches)):
+        start, stop = stored.shard_starts[number : number + 2].tolist()
+        where = stored.shard_path(number) if split.shards else f"{stored.name}, batches {start} to {stop - 1}"
+        shard = (
+            read_shard(stored.shard_path(number), masks=True) if split.shards else stored.assembler.shard(start, stop)
+        )
+        for batch in range(start, stop):
+            try:
+                arrays = {key: column[batch - start] for key, column in shard.items()}
+                problem = next(_problems(stored, batch, arrays), None)
+            except (KeyError, IndexError, ValueError):
+                problem = "its arrays are not those that the manifest describes"
+            if problem:
+                audit.faults.append(f"{where}: batch {batch}: {problem}")
+                break
+            _count(stored, arrays, audit, fingerprint)
+    if shards is None and not audit.faults:
+        audit.faults += [
+            f"{stored.folder.path(split.tables['index'])}: {problem}"
+            for problem in _plan_problems(stored, audit, batching)
+        ]
+    return audit
+
+
+def _problems(stored: StoredSplit, batch: int, arrays: Arrays) -> Iterator[str]:
+    layout, planned = stored.split.layout, stored.plan.index[batch].tolist()
+    for spec in layout.arrays:
+        values, info = arrays[spec.key], stored.manifest.fields.get(spec.field)
+        if values.shape != (
+            planned[HEIGHT],
+            *(planned[WIDTHS + axis] for axis in layout.axis_numbers(spec)),
+            *spec.tail,
+        ):
+            yield f"{spec.key} has the shape {list(values.shape)}, which is not the planned one"
+        if spec.mask:
+            mask = arrays[spec.mask]
+            if not np.array_equal(mask, mask_of(arrays[str(spec.lengths)], mask.shape[-1], left=spec.left)):
+                yield f"{spec.mask} disagrees with {spec.lengths}"
+            padding = values[~mask]
+            if not np.array_equal(padding, np.full_like(padding, spec.pad), equal_nan=True):
+                yield f"{spec.key} holds data where its mask says padding"
+            if info and info.vocabulary:
+                ids = values[mask]
+                if ids.min(initial=0) < 0 or ids.max(initial=0) >= info.vocabulary.size:
+                    yield f"{spec.key} holds an id outside the vocabulary of {info.vocabulary.size}"
+            elif not np.isfinite(values[mask]).all():
+                yield f"{spec.key} holds NaN or infinity"
+        if spec.meaning == "class" and info and not np.isin(values, [IGNORED, *range(len(info.classes or ()))]).all():
+            yield f"{spec.key} holds a number that is no class"
+
+
+def _count(stored: StoredSplit, arrays: Arrays, audit: SplitAudit, fingerprint: bool) -> None:
+    layout, real = stored.split.layout, arrays["row"] >= 0
+    audit.rows.append(arrays["row"][real])
+    for spec in layout.arrays:
+        values, info = arrays[spec.key], stored.manifest.fields.get(spec.field)
+        if spec.mask and info and info.vocabulary and info.vocabulary.unk_id not in (None, info.vocabulary.eos_id):
+            count = np.count_nonzero((values == info.vocabulary.unk_id) & arrays[spec.mask])
+            audit.unknown[spec.field] = audit.unknown.get(spec.field, 0) + int(count)
+        elif info and info.classes:
+            counts = (
+                values.sum(0, np.int64)
+                if spec.meaning == "multi_hot"
+                else np.bincount(values[values >= 0], minlength=len(info.classes))
+            )
+            audit.class_counts[spec.field] = audit.class_counts.get(spec.field, 0) + counts
+    if fingerprint:
+        prints = np.zeros(len(audit.rows[-1]), np.uint64)
+        for spec in layout.sequences:
+            prints = mixed(prints + _fingerprints(spec, arrays, real, layout.packed))
+        audit.fingerprints.append(prints)
+
+
+def _fingerprints(spec: ArraySpec, arrays: Arrays, real: np.ndarray, packed: bool) -> np.ndarray:
+    mask = arrays[str(spec.mask)]
+    lengths = (arrays["segment_lengths"] if packed else mask.reshape(len(mask), -1).sum(1))[real].astype(np.int64)
+    values = arrays[spec.key][mask]
+    if spec.tail:
+        values = values.view(f"u{values.itemsize}").sum(1)
+    placed = mixed(values.astype(np.uint64) ^ (positions_within(lengths).astype(np.uint64) << np.uint64(40)))
+    return Ragged.from_lengths(placed.view(np.int64), lengths).row_sums().view(np.uint64)
+
+
+def _plan_problems(stored: StoredSplit, audit: SplitAudit, batching: Batching) -> Iterator[str]:
+    split, index = stored.split, stored.plan.index
+    counts = np.bincount(np.concatenate(audit.rows))
+    if np.count_nonzero(counts) != split.examples or (counts.max() > 1 and not split.layout.packed):
+        yield f"the batches do not hold each of the {split.examples:,} examples once"
+    if split.layout.packed:
+        served = np.bincount(stored.plan.packs.values[:, 0], stored.plan.packs.values[:, 2])
+        if not np.array_equal(served[served > 0], stored.plan.table("shape_info")[: len(served), 0][served > 0]):
+            yield "the packed rows do not hold each token once"
+    if split.rows_read != split.rows_kept + sum(1 for _ in stored.rejects()):
+        yield "the rows read are not the rows kept plus the rows left out"
+    widths = index[:, WIDTHS:][:, [axis.planned for axis in split.layout.axes]]
+    capacity = Bounds(batching, list(field_columns(split.layout).values())).capacity(widths)
+    if len(over := np.flatnonzero(index[:, HEIGHT] > np.maximum(capacity, batching.oversize == "alone"))):
+        yield f"batch {over[0]} is over the batching bounds"
+    if (
+        batching.max_shapes
+        and len(np.unique(np.column_stack([index[:, HEIGHT], widths]), axis=0)) > batching.max_shapes
+    ):
+        yield "there are more batch shapes than max_shapes"

@@ -1,0 +1,24 @@
+"""The raw line behind an example."""
+
+from pipeline.build.digests import Digests
+from pipeline.build.recipe import project_root, read_recipe
+from pipeline.loading.folders import LocalFolder
+from pipeline.readers.sources import source_for
+from pipeline.readers.streams import MAX_RECORD_BYTES, RawFile, whole_records
+from pipeline.shards.manifest import Manifest
+
+
+def source_line(folder: LocalFolder, manifest: Manifest, path: str, line: int) -> str | None:
+    """None unless the file is at hand, and is as it was when the dataset was built."""
+    recipe = read_recipe(folder.path(manifest.recipe))
+    root, read = project_root(folder.home, recipe), recipe.dataset.read
+    source = source_for(path, read)
+    digests = Digests(root, root / recipe.results)
+    if source.format == "parquet" or digests.of(path) != recipe.digests[path]:
+        return None
+    if source.format == "json" and digests.size(path) > MAX_RECORD_BYTES // 16:  # It may be a single line.
+        return None
+    for text in whole_records(RawFile(path, str(root / path), source.compressions[0], read.encoding)):
+        if line < text.first_line + text.newlines:
+            return text.data.split(b"\n")[line - text.first_line].rstrip(b"\r").decode(errors="replace")
+    return None
