@@ -7,13 +7,14 @@ include: "workflow/rules/common.smk"
 
 
 rule all:
-    message:
-        "All datasets are built."
     default_target: True
     input:
         [dataset(name) for name in SCHEDULE.recipes],
         uploads(),
+        reports(),
     localrule: True
+    message:
+        "All datasets are built."
 
 
 include: "workflow/rules/load.smk"

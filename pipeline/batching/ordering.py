@@ -8,6 +8,7 @@ from pipeline.batching.bounds import Bounds
 from pipeline.ragged import narrowed, run_offsets
 
 _SAMPLE = 200_000
+_WORTH_BANDS = 4  # rows
 
 
 def hashed_order(count: int, *seed: int) -> np.ndarray:
@@ -60,7 +61,7 @@ def _ordered(shapes: np.ndarray, axes: list[int], bounds: Bounds, band_scale: fl
     if not axes or len(shapes) < 2:
         return np.arange(len(shapes))
     order = descending(shapes[:, axes[0]])
-    if len(axes) == 1:
+    if len(axes) == 1 or len(shapes) < _WORTH_BANDS:
         return order
     borders = _band_borders(shapes, order, axes, bounds, band_scale)
     for band, (start, stop) in enumerate(pairwise(borders)):
@@ -88,7 +89,7 @@ def _band_borders(shapes: np.ndarray, order: np.ndarray, axes: list[int], bounds
     volumes = (6 * np.sqrt(np.maximum(variances, 1e-6))).prod(1)  # three deviations to either side
     batch_rows = np.maximum(bounds.capacity(sample[knots[:-1] + rows // 2]), 1)
     bands = spans / np.maximum((batch_rows * volumes * spans / (rows * step)) ** (1 / len(axes)) * scale, 1e-12)
-    bands = np.minimum(bands, rows * step / batch_rows)  # No band is smaller than a batch.
+    bands = np.minimum(bands, count * rows / rows.sum() / batch_rows)  # No band is smaller than a batch.
     progress = np.concatenate([[0], np.cumsum(bands + 1e-9)])
     wanted = np.interp(np.linspace(0, progress[-1], max(1, round(progress[-1])) + 1), progress, knots * step)
     # Rows of one length stay in one band: parting them would gain nothing.

@@ -15,7 +15,7 @@ from pipeline.errors import ConfigError
 from pipeline.ragged import Ragged, offsets_of, run_offsets
 
 # How wide the bands are, against the estimate. Small inputs can afford to try several, 0 being a plain sort.
-_BAND_SCALES = (1.0, 0.6, 0.8, 1.2, 1.5, 0.0)
+_BAND_SCALES = (0.0, 1.0, 0.6, 0.8, 1.2, 1.5)
 _TRY_ALL_SCALES_UP_TO = 300_000
 _CHUNK = 1 << 20
 

@@ -56,6 +56,8 @@ class Schedule:
                 write_atomically(path, content)
             for task in self.pending[name]:
                 self.artifacts.void(task.folder)
+            if self.pending[name]:
+                path.touch()  # Snakemake reruns another workflow's training rule only for a newer file upstream.
 
     def receipt(self, folder: str) -> str:
         return str(self.artifacts.path(folder) / RECEIPT)
@@ -90,10 +92,12 @@ class Job:
     def label(self) -> str:
         return self._task.describe(self._recipe.name)
 
+    def recipe(self) -> str:
+        return str(self._schedule.artifacts.path(self._recipe.path))
+
     def command(self) -> list[str]:
         # -P: a user's own pipeline.py in the working directory must not be imported.
-        recipe = str(self._schedule.artifacts.path(self._recipe.path))
-        return [sys.executable, "-P", "-m", "pipeline.build.job", recipe, self._task.folder]
+        return [sys.executable, "-P", "-m", "pipeline.build.job", self.recipe(), self._task.folder]
 
     def receipts(self) -> list[str]:
         """A finished job leaves out what it lacks now, or Snakemake would redo it along with that."""

@@ -186,6 +186,8 @@ def _kind(name: str, columns: Columns) -> str | None:
         return "audio"
     if all(text.lower().endswith(".npy") for text in texts):
         return "array"
+    if distinct == 1 and len(texts) > 20 and not _TARGET.search(name):
+        return None
     few = distinct <= max(2, len(texts) // 4) and distinct <= 2000
     if (
         all(re.fullmatch(r"\d+(,\d+)*", text) for text in texts)

@@ -21,9 +21,11 @@ def innermost(function: Any) -> tuple[Callable[..., Any], nn.Module | None]:
     """The function that really takes the arguments, behind DDP, FSDP and `torch.compile`, and its module."""
     if not isinstance(function, nn.Module):
         called = inspect.unwrap(function, stop=inspect.ismethod)
-        if not (isinstance(getattr(called, "__self__", None), nn.Module) and called.__name__ in _CALL_METHODS):
+        if inspect.ismethod(called) and called.__name__ in _CALL_METHODS:
+            called = called.__self__
+        if not isinstance(called, nn.Module):
             return function, None
-        function = called.__self__
+        function = called
     if isinstance(function, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return innermost(function.module)
     for wrapped in ("_orig_mod", "_fsdp_wrapped_module"):

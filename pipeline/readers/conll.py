@@ -16,7 +16,7 @@ from pipeline.readers.text import is_blank, named, split_lines
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _CONLLU_WORD = re.compile(rb"^1(\t[^\t\n]*){9}$", re.MULTILINE)
 # A plain `#` is a word, and so is a hashtag.
-_NOT_A_WORD = {False: r"^(-DOCSTART-|# [^\t]*(=|\S \S)[^\t]*$)", True: r"^(#|\d+[-.]\d+\t)"}
+_NOT_A_WORD = {False: r"^(-DOCSTART-|# [\w.]+( id)? = [^\t]*$)", True: r"^(#|\d+[-.]\d+\t)"}
 
 
 def _flags(lines: pa.Array, pattern: str) -> np.ndarray:

@@ -135,11 +135,17 @@ def tsv_uses_quoting(file: RawFile, data: bytes, first_line: int, width: int) ->
     """Spreadsheets and pandas quote TSV cells as in CSV, while corpora take quotes as text. See who wrote this."""
     if not re.search(rb'(?:^|\t)"', data, re.MULTILINE):
         return False
-    cells = list(re.finditer(rb'(?<![^\t\n])(?:("[^"]*+(?:""[^"]*+)*+")(?![^\t\r\n])|[^\t\n"]*+"[^\t\n]*+)', data))
+    cells = list(
+        re.finditer(
+            rb'(?<![^\t\n])(?:("[^"]*+(?:""[^"]*+)*+")(?![^\t\r\n])|"[^"]*+(?:""[^"]*+)*+\Z|[^\t\n"]*+"[^\t\n]*+)', data
+        )
+    )
     quoted = [cell for cell in cells if cell[1]]
     stray = len(cells) - len(quoted)
     # A writer quotes a cell that holds a quote, a tab or a newline; some quote every cell.
     doubled = sum(b'"' in cell[1][1:-1] for cell in quoted)
+    if doubled and re.match(rb'"[^"]*+(?:""[^"]*+)*+\Z', data[cells[-1].start() :]):
+        stray -= 1  # The cell goes on in the next block.
     lines = data[: data.rfind(b"\n")].split(b"\n")
     regular_as_text = all(line.count(b"\t") in (width - 1, width) for line in lines if line.strip())
     if stray > 10 * doubled and (regular_as_text or stray > len(quoted)):

@@ -1,6 +1,7 @@
 # Every job is known before the first one runs. These helpers look up a job by the folder that it makes.
 
 import os
+import subprocess
 import sys
 
 from pipeline.build import outcome
@@ -43,6 +44,7 @@ def say(text):
 
 SCHEDULE = make_schedule()
 RESULTS = str(SCHEDULE.artifacts.results)
+REPORT = "report.html"
 UPLOADED = f"uploaded-{content_key(SCHEDULE.config.upload)}"
 CORES = workflow.resource_settings.cores or os.cpu_count()
 
@@ -89,7 +91,26 @@ def uploads():
 
 def upload_command(wildcards):
     home, url = (f"{base}/{wildcards.dataset}" for base in (RESULTS, SCHEDULE.config.upload.rstrip("/")))
-    return [sys.executable, "-P", "-m", "pipeline.cli", "upload", "--", home, url]
+    return prepad("upload", "--", home, url)
+
+
+def reports():
+    """`snakemake --report` runs no jobs, so the pages that it takes in are written here."""
+    pages = [dataset(name).replace(RECEIPT, REPORT) for name in SCHEDULE.recipes]
+    if not any(argument.split("=")[0] == "--report" for argument in sys.argv):
+        return []
+    for name, page in zip(SCHEDULE.recipes, pages):
+        if not SCHEDULE.pending[name]:
+            subprocess.run(prepad("report", f"--output={page}", "--", f"{RESULTS}/{name}"), check=True)
+    return pages
+
+
+def prepad(*arguments):
+    return [sys.executable, "-P", "-m", "pipeline.cli", *arguments]
+
+
+def report_command(wildcards, output):
+    return prepad("report", f"--output={output[0]}", "--", f"{RESULTS}/{wildcards.dataset}")
 
 
 def start():

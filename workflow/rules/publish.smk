@@ -5,6 +5,7 @@ rule publish:
     """Replace the dataset's manifest."""
     input:
         needs=needs_of("published"),
+        recipe=ask("published", "recipe"),
     output:
         receipt_of("published"),
     log:
@@ -42,3 +43,24 @@ rule upload:
         "{wildcards.dataset}: upload"
     shell:
         "{params.command:q} | tee {log:q}"
+
+
+rule report_page:
+    """The page of `prepad report`, for `snakemake --report`."""
+    input:
+        receipt_of("published"),
+    output:
+        report(receipt_of("published").replace(RECEIPT, REPORT), category="Datasets", labels={"dataset": "{dataset}"}),
+    log:
+        log_of("published").replace("/published-", "/report-"),
+    localrule: True
+    threads: 1
+    resources:
+        mem_mb=1000,
+        runtime=30,
+    params:
+        command=report_command,
+    message:
+        "{wildcards.dataset}: report"
+    shell:
+        "{params.command:q} > {log:q}"

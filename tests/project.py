@@ -1,0 +1,142 @@
+"""A user's folder, for tests to write files into and build in."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from click.testing import CliRunner
+
+from pipeline import ShardLoader
+from pipeline.build import outcome
+from pipeline.build.schedule import Schedule
+from pipeline.build.stages import run_task
+from pipeline.build.workspace import Workspace
+from pipeline.cli import main
+from pipeline.config.parsing import load_config
+
+REPOSITORY = Path(__file__).parents[1]
+GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
+T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pretrained(path):
+    return {"kind": "pretrained", "name": str(path)}
+
+
+def sentences(count, seed=0, longest=30):
+    rng = random.Random(seed)
+    return [
+        " ".join(f"w{int(rng.paretovariate(0.7)) % 500}" for _ in range(rng.randint(1, longest))) for _ in range(count)
+    ]
+
+
+def as_lists(batches):
+    return [{key: tensor.tolist() for key, tensor in batch.items()} for batch in batches]
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.dataset = root / "results" / "data"
+
+    def write(self, name, content):
+        """Text, bytes, lines, or records for JSON Lines."""
+        if isinstance(content, list):
+            content = "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in content)
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return name
+
+    def settings(self, train="train.txt", fields=None, **settings):
+        defaults = {"splits": {"train": train}, "fields": fields or {"text": {"type": "text"}}}
+        return json.loads(json.dumps(defaults | {"batching": {"max_frames": 256}} | settings, default=str))
+
+    def configure(self, *arguments, **settings):
+        self.write(
+            "config.yaml",
+            yaml.safe_dump({"datasets": {"data": self.settings(*arguments, **settings)}}, sort_keys=False),
+        )
+        return self
+
+    def build(self, *arguments, threads=1, **settings):
+        """The workflow's stages in this process, which is quicker than Snakemake. Returns the stages that ran."""
+        if arguments or settings or not (self.root / "config.yaml").exists():
+            self.configure(*arguments, **settings)
+        schedule = Schedule(load_config("config.yaml")).survey()
+        schedule.prepare()
+        for task in schedule.pending_tasks():
+            owner = next(recipe for recipe in schedule.recipes.values() if task.folder in recipe.by_folder)
+            run_task(Workspace(owner, Path(), schedule.artifacts, threads), task)
+        self.summary = outcome.finish(schedule)
+        return [task.stage for task in schedule.pending_tasks()]
+
+    def command(self, *arguments, cores=2):
+        return [
+            sys.executable,
+            "-P",
+            "-m",
+            "snakemake",
+            "-s",
+            REPOSITORY / "Snakefile",
+            "--cores",
+            str(cores),
+            *arguments,
+        ]
+
+    def snakemake(self, *arguments, cores=2, succeeds=True, env=None, **options):
+        command, env = self.command(*arguments, cores=cores), os.environ | (env or {})
+        done = subprocess.run(
+            command, cwd=self.root, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+        )
+        assert (done.returncode == 0) == succeeds and "Traceback" not in done.stdout, done.stdout
+        return done.stdout
+
+    def cli(self, *arguments, status=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.output
+
+    def loader(self, split="train", **options):
+        return ShardLoader(self.dataset, split, **options)
+
+    @property
+    def manifest(self):
+        return json.loads((self.dataset / "manifest.json").read_text())
+
+    def tokenizer(self, field="text"):
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(str(self.dataset / self.manifest["fields"][field]["vocabulary"]["files"][0]["path"]))
+
+    def column(self, key, split="train", mask=None):
+        """A key's value for each example, in row order, without padding where there is a mask for it."""
+        found = {}
+        for batch in self.loader(split):
+            flags = (
+                batch.get(mask or key.rsplit("_", 1)[0] + "_mask")
+                if mask or key.endswith(("_ids", "_features"))
+                else None
+            )
+            for place, row in enumerate(batch.row.tolist()):
+                assert row == -1 or row not in found
+                found[row] = (batch[key][place] if flags is None else batch[key][place][flags[place]]).tolist()
+        return [found[row] for row in sorted(found) if row >= 0]
+
+    def texts(self, field="text", split="train"):
+        tokenizer = self.tokenizer(field)
+        return [tokenizer.decode(ids) for ids in self.column(f"{field}_ids", split)]
+
+    def rejects(self):
+        return [(each["line"], each["reason"]) for each in self.cli("rejects", self.dataset, "--json")]
+
+    def stored_bytes(self, pattern="**/*"):
+        return {
+            str(path.relative_to(self.dataset)): path.read_bytes()
+            for path in self.dataset.glob(pattern)
+            if path.is_file()
+        }
