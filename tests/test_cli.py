@@ -44,7 +44,24 @@ def test_show_finds_an_example_by_row_by_line_and_by_step(built):
     loader = built.loader(seed=3, rank=1, world_size=2, regroup=True)
     loader.set_epoch(5)
     step = built.cli(
-        "show", "data", *["--epoch", "5", "--step", "2", "--rank", "1", "--world-size", "2", "--seed", "3", "--regroup", "-n", "0", "--json"]
+        "show",
+        "data",
+        *[
+            "--epoch",
+            "5",
+            "--step",
+            "2",
+            "--rank",
+            "1",
+            "--world-size",
+            "2",
+            "--seed",
+            "3",
+            "--regroup",
+            "-n",
+            "0",
+            "--json",
+        ],
     )
     assert [example["row"] for example in step[0]["examples"]] == list(loader)[2].row.tolist()
     assert "was left out: text has no tokens" in built.cli("show", "data", "--at", "a.jsonl:1", status=1)

@@ -47,6 +47,7 @@ def _prepare_process(uses_hook: bool, trains: bool, threads: int) -> None:
     # The job has threads of its own. One thread inside each library also keeps floating-point sums the same.
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
     os.environ.update(TOKENIZERS_PARALLELISM=str(trains).lower(), RAYON_NUM_THREADS=str(threads))
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # one pool with NumPy's
     gc.set_threshold(200_000, 50, 50)  # Records hold no cycles, and are made by the hundred thousand.
     if not uses_hook:
         sys.meta_path.insert(0, _NoPandas())

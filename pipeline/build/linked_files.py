@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
 
 import msgspec
 
 from pipeline.build.digests import Digests
+from pipeline.build.partition import even_borders
 from pipeline.build.recipe import STORE, Part
 from pipeline.config import Dataset
 from pipeline.config.fields import Features
@@ -53,15 +55,14 @@ def cut_by_linked_files(
         with suppress(OSError):
             write_atomically(cached, msgspec.json.encode(listing))
     folders = [os.path.dirname(source.paths[0]) for source in part.sources]
-    parts: list[Part] = []
-    linked: dict[str, None] = {}
-    start = size = 0
-    for row, (source, names) in enumerate(listing, 1):
-        for path in (os.path.join(folders[source], name) for name in names if name):
-            if path not in linked:
-                note(path)
-                linked[path], size = None, size + digests.size(path)
-        if size >= LINKED_BYTES and row < len(listing):
-            parts.append(Part(part.sources, size, rows=(start, row), linked=list(linked)))
-            linked, start, size = {}, row, 0
-    return [*parts, Part(part.sources, size, rows=(start, len(listing)), linked=list(linked))]
+    paths = [[os.path.join(folders[source], name) for name in names if name] for source, names in listing]
+
+    def linked(start: int, stop: int) -> tuple[list[str], int]:
+        distinct = list(dict.fromkeys(chain.from_iterable(paths[start:stop])))
+        return distinct, sum(digests.size(path) for path in distinct if note(path))
+
+    # Equal numbers of rows, so that a file of another size moves no border.
+    size = linked(0, len(paths))[1]
+    borders = even_borders(len(paths), size / LINKED_BYTES if size > LINKED_BYTES / 16 else 0)
+    pieces = ((rows, *linked(*rows)) for rows in pairwise(borders))
+    return [Part(part.sources, own, rows=rows, linked=files) for rows, files, own in pieces]

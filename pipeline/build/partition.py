@@ -38,7 +38,8 @@ def partition(
         weight = sum(size(path) * (_COMPRESSION_RATIO if packed else 1) for path, packed in files)
         if weight * cost >= CUT_FROM and can_cut(source, dataset.read):
             close_group()
-            parts += _ranges(source, weight, cost)
+            ranges = pairwise(even_borders(weight, weight * cost / RANGE_BYTES))
+            parts += [Part([replace(source, start=start, stop=stop)], stop - start) for start, stop in ranges]
             continue
         alone = weight * cost >= ALONE_FROM
         if alone:
@@ -53,9 +54,9 @@ def partition(
     return parts
 
 
-def _ranges(source: Source, size: int, cost: int) -> list[Part]:
-    count = 2  # A power of two divides evenly among the usual numbers of cores.
-    while size * cost > count * RANGE_BYTES:
+def even_borders(size: int, least: float) -> list[int]:
+    """Cut 0..size into at least `least` pieces. A power of two divides evenly among the usual numbers of cores."""
+    count = 2 if least else 1
+    while count < least:
         count *= 2
-    borders = [size * number // count for number in range(count + 1)]
-    return [Part([replace(source, start=start, stop=stop)], stop - start) for start, stop in pairwise(borders)]
+    return [0, *sorted({size * number // count for number in range(1, count)} - {0}), size]

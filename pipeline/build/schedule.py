@@ -15,6 +15,10 @@ from pipeline.files import Lock, write_atomically
 
 _MAX_THREADS = 6  # Each holds a block of some 100 MB.
 _BYTES_A_THREAD = 2 << 20
+# A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
+_ALLOCATOR = "GLIBC_TUNABLES=" + ":".join(
+    f"glibc.malloc.{each}" for each in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
+)
 
 
 class Schedule:
@@ -97,7 +101,7 @@ class Job:
 
     def command(self) -> list[str]:
         # -P: a user's own pipeline.py in the working directory must not be imported.
-        return [sys.executable, "-P", "-m", "pipeline.build.job", self.recipe(), self._task.folder]
+        return ["env", _ALLOCATOR, sys.executable, "-P", "-m", "pipeline.build.job", self.recipe(), self._task.folder]
 
     def receipts(self) -> list[str]:
         """A finished job leaves out what it lacks now, or Snakemake would redo it along with that."""

@@ -68,7 +68,7 @@ class Batching(Settings, frozen=True, kw_only=True):
 
 class Shards(Settings, frozen=True, kw_only=True):
     format: Annotated[Literal["arrow", "pt"], doc("File format.")] = "arrow"
-    size_mb: Annotated[float, Meta(gt=0, le=1024), doc("Size to aim for.")] = 64.0
+    size_mb: Annotated[float, Meta(gt=0, le=1024), doc("Size to aim for.")] = 32.0
 
 
 class Dataset(Settings, frozen=True, kw_only=True):

@@ -1,15 +1,17 @@
 """GPT-2-style BPE on gigatoken, which is fast on any script, with or without spaces."""
 
-import threading
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.ragged import Ragged, to_arrow, utf8_of
+from pipeline.ragged import Ragged, gather_spans, join_rows, to_arrow, utf8_of
 from pipeline.tokenization.cuts import steps
 from pipeline.tokenization.piece_cache import Encode
 from pipeline.tokenization.reference import Reference
+
+_SEPARATOR = "\uffff"  # Never assigned, so a row that holds it goes to the fallback.
 
 
 def is_plain_byte_level(tokenizer: Any) -> bool:
@@ -42,33 +44,35 @@ def _rows_with_new_characters(utf8: Ragged) -> np.ndarray:
 
 
 class ByteLevelEngine:
-    """Takes the rows on which it is known to agree with the reference, and hands `fallback` the others."""
+    """Takes the rows on which it is known to agree with the reference, and hands `fallback` the others.
+
+    A block goes in as one text with a token between its rows. The library's own batches come back as awkward arrays,
+    and importing that takes as long as encoding 50 MB.
+    """
 
     def __init__(self, reference: Reference, fallback: Encode) -> None:
-        self._reference, self._fallback = reference, fallback
-        # Added tokens have matching rules of their own. Their first two bytes are enough to find them.
-        self._added = {token.encode()[:2] for token in reference.added_tokens()}
-        self._local = threading.local()
-        self._engine()
-
-    def _engine(self) -> Any:
         import gigatoken
 
-        if not hasattr(self._local, "engine"):
-            self._local.engine = gigatoken.Tokenizer.from_json(self._reference.path.read_bytes())
-        return self._local.engine
+        self._fallback, self._separator_id = fallback, reference.size
+        # Added tokens have matching rules of their own. Their first two bytes are enough to find them.
+        self._added = {token.encode()[:2] for token in reference.added_tokens()}
+        saved: dict[str, Any] = msgspec.json.decode(reference.path.read_bytes(), type=dict[str, msgspec.Raw])
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        saved["added_tokens"] = [{"id": self._separator_id, "content": _SEPARATOR, "special": True} | flags]
+        self._engine = gigatoken.Tokenizer.from_json(msgspec.json.encode(saved | {"post_processor": None}))
 
     def __call__(self, texts: pa.Array) -> Ragged:
-        import awkward as ak
-
         utf8 = utf8_of(texts)
-        if not len(utf8.values):
-            return self._fallback(texts)
-        documents = ak.contents.ListOffsetArray(ak.index.Index64(utf8.offsets), ak.contents.NumpyArray(utf8.values))
-        encoded = self._engine().encode_batch(ak.Array(documents), parallel=False).layout
-        ids = Ragged(encoded.content.data.view(np.int32), np.asarray(encoded.offsets.data, np.int64))
         doubtful = [_rows_with_new_characters(utf8), *(_rows_containing(utf8, start) for start in self._added)]
         rows = np.unique(np.concatenate(doubtful))
+        lengths = utf8.lengths.copy()
+        lengths[rows] = 0
+        own = utf8.slices(np.arange(len(utf8)), 0, lengths) if len(rows) else utf8
+        joined = join_rows(own, list(_SEPARATOR.encode())).values.tobytes()
+        stream = self._engine.encode_batch_padded([joined], 0, parallel=False)[0][0].view(np.int32)
+        ends = np.flatnonzero(stream == self._separator_id)
+        counts = np.diff(ends, prepend=-1) - 1
+        ids = Ragged.from_lengths(gather_spans(stream, ends - counts, counts), counts)
         return ids.replaced(rows, self._fallback(texts.take(to_arrow(rows)))) if len(rows) else ids
 
 

@@ -156,6 +156,6 @@ def _as_stored(layout: Layout, info: ShapesInfo, dataset: Dataset, widest: int) 
 
 def _shard_batches(sizes: np.ndarray, size_mb: float) -> list[int]:
     """Shards of about equal size."""
-    count = max(1, round(sizes.sum() / (size_mb * 2**20)))
+    count = np.ceil(sizes.sum() / (size_mb * 2**20))
     middles = np.cumsum(sizes) - sizes / 2
     return [int(batches) for batches in np.diff(run_offsets(middles * count // max(sizes.sum(), 1)))]

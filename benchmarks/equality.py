@@ -1,0 +1,85 @@
+"""A time counts only if both systems made the same thing."""
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import ShardLoader
+from pipeline.ragged import Ragged
+
+
+def ours(dataset, key, mask):
+    blocks, rows = [], []
+    for batch in ShardLoader(dataset, shuffle=False):
+        flags = batch[mask]
+        blocks.append(Ragged.from_lengths(batch[key][flags].numpy().astype(np.int32), flags.flatten(1).sum(1).numpy()))
+        rows.append(batch.row.numpy())
+    return Ragged.concat(blocks).take(np.argsort(np.concatenate(rows)))
+
+
+def saved_column(folder, name):
+    blocks = []
+    for path in sorted(folder.glob("dataset/*.arrow")):
+        for batch in pa.ipc.open_stream(pa.memory_map(str(path))):
+            values, levels = batch[name], []
+            while hasattr(values, "value_lengths"):
+                levels.append(values.value_lengths().to_numpy())
+                values = values.flatten()
+            lengths = levels[0] if len(levels) == 1 else Ragged.from_lengths(levels[1], levels[0]).row_sums()
+            blocks.append(Ragged.from_lengths(values.to_numpy().astype(np.int32), lengths))
+    return Ragged.concat(blocks)
+
+
+def assert_same(first, second):
+    assert np.array_equal(first.offsets, second.offsets) and np.array_equal(first.values, second.values), (
+        "outputs differ"
+    )
+
+
+def same_ids(dataset, folder):
+    assert_same(ours(dataset, "text_ids", "text_mask"), saved_column(folder, "input_ids"))
+    if "text_type_ids" in (keys := next(iter(ShardLoader(dataset)))):
+        assert_same(ours(dataset, "text_type_ids", "text_mask"), saved_column(folder, "token_type_ids"))
+    if "tags" in keys:
+        assert_same(ours(dataset, "tags", "text_mask"), saved_column(folder, "labels"))
+
+
+def same_as_datatrove(dataset, folder):
+    files = sorted(folder.glob("tokens/*.ds"))
+    ends = [np.fromfile(f"{path}.index", np.uint64).astype(np.int64) for path in files]
+    theirs = Ragged.concat(
+        [Ragged(np.fromfile(path, np.uint16), np.append(0, own)) for path, own in zip(files, ends, strict=True)]
+    )
+    assert_same(
+        ours(dataset, "text_ids", "text_mask"),
+        theirs.slices(np.arange(len(theirs)), 0, np.minimum(theirs.lengths - 1, 512)),
+    )
+
+
+def same_conversations(dataset, folder):
+    def as_set(ragged):
+        return sorted(ragged[row].tobytes() for row in range(len(ragged)))
+
+    segments = [
+        Ragged(batch.text_ids[batch.text_mask].numpy().astype(np.int32), batch.cu_seqlens.numpy())
+        for batch in ShardLoader(dataset)
+    ]
+    theirs = Ragged.from_lengths(saved_column(folder, "input_ids").values, saved_column(folder, "seq_lengths").values)
+    # A truncated conversation whose prompt fills the row is left out by prepad, and kept by TRL.
+    ours_set, theirs_set = as_set(Ragged.concat(segments)), as_set(theirs)
+    left_out = ShardLoader(dataset).manifest.splits["train"].rows_left_out
+    assert set(ours_set) <= set(theirs_set) and len(ours_set) + left_out == len(theirs_set), "outputs differ"
+
+
+def same_features(dataset, folder):
+    """Lhotse stores only centred frames, so values are compared with its extractor on Kaldi's frames. It leaves samples
+    in -1..1, where Kaldi has 16-bit integers: a constant apart, above its floor."""
+    from lhotse import CutSet, Fbank, FbankConfig
+
+    cuts = {cut.recording_id: cut for cut in CutSet.from_file(folder / "cuts.jsonl")}
+    extractor = Fbank(FbankConfig(snip_edges=True, high_freq=0))
+    for batch in ShardLoader(dataset):
+        stored = [cuts[str(row)] for row in batch.row.tolist()]
+        assert np.abs([cut.num_frames for cut in stored] - batch.audio_lengths.numpy()).max() <= 2, "lengths differ"
+        theirs = extractor.extract(stored[0].load_audio(), 16000)
+        errors = np.abs(batch.audio_features[0][batch.audio_mask[0]].numpy() - 2 * np.log(32768) - theirs)
+        assert errors[theirs > -15].mean() < 1e-3, "features differ"

@@ -1,0 +1,194 @@
+"""Benchmark inputs, made once from the corpora and from seeds."""
+
+import bz2
+import csv
+import gzip
+import json
+import os
+import random
+import shutil
+import sysconfig
+from collections import Counter
+from functools import cache, wraps
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.ragged import Ragged, join_rows, offsets_of
+
+WORK = Path(os.environ.get("PREPAD_BENCHMARKS", "build/benchmarks")).absolute()
+COMMON_WORDS = 100_000
+
+
+def corpus(name):
+    if "PREPAD_CORPORA" not in os.environ:
+        raise SystemExit("Skipping the benchmarks: PREPAD_CORPORA is not set.")
+    return Path(os.environ["PREPAD_CORPORA"], name).absolute()
+
+
+def made_once(name):
+    """The function writes to the path that it is given; calling it returns that path."""
+
+    def decorate(write):
+        @wraps(write)
+        def path_of(*arguments):
+            path = WORK / "inputs" / name.format(*arguments)
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write(partial := path.with_name("partial-" + path.name), *arguments)
+                partial.rename(path)
+            return path
+
+        return path_of
+
+    return decorate
+
+
+def write_records(path, records):
+    with open(path, "w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+@made_once("tokenizers/{}")
+def tokenizer(path, name):
+    """A local copy, so that no system's time includes the hub's."""
+    from huggingface_hub import hf_hub_download
+
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(name, file, local_dir=path)
+
+
+@made_once("prose.jsonl")
+def prose(path):
+    path.write_bytes(bz2.decompress(corpus("prose/paragraphs.jsonl.bz2").read_bytes()))
+
+
+@cache
+def paragraphs():
+    return [json.loads(line)["text"] for line in prose().read_bytes().splitlines()]
+
+
+@made_once("generated-{}.jsonl")
+def generated(path, megabytes):
+    """Words drawn as often as in the prose. The rare ones give way to a power-law tail of new words without end,
+    so that the vocabulary grows with the text, at about the rate of the prose's own."""
+
+    def table(words):
+        return Ragged.from_arrays(
+            [np.frombuffer(json.dumps(w, ensure_ascii=False)[1:-1].encode(), np.uint8) for w in words]
+        )
+
+    words, counts = zip(*Counter(" ".join(paragraphs()).split()).most_common(), strict=True)
+    stems = [word for word in words if word.isalpha()][:40_000]
+    endings = [stem[-3:].lower() + mark for stem in stems[200:2200] for mark in ("", ",", "", ".")]
+    heads, tails = table(" " + word for word in (*words[:COMMON_WORDS], *stems)), table(["", *endings])
+    lottery = np.repeat(np.minimum(np.arange(len(words)), COMMON_WORDS), counts).astype(np.int32)
+    sizes, rng = np.array([len(text.split()) for text in paragraphs()]), np.random.default_rng(0)
+    with open(path, "wb") as file:
+        while file.tell() < megabytes * 1e6:
+            groups = offsets_of(rng.choice(sizes[sizes > 0], 20_000))
+            head = lottery[rng.integers(len(lottery), size=groups[-1])].astype(np.int64)
+            tail, rare = np.zeros_like(head), np.flatnonzero(head == COMMON_WORDS)
+            rank = np.minimum(COMMON_WORDS * rng.pareto(0.7, len(rare)), 1e15).astype(np.int64)
+            head[rare], tail[rare] = (
+                COMMON_WORDS + rank % len(stems),
+                1 + (rank // len(stems) + 7 * rank) % len(endings),
+            )
+            texts = join_rows(heads.take(head), tails.take(tail)).merged(groups)
+            texts = texts.slices(np.arange(len(texts)), 1, texts.lengths - 1)
+            file.write(join_rows(list(b'{"text": "'), texts, list(b'"}\n')).values)
+
+
+def _chain(units, joint, megabytes, per_row):
+    """New text from a little real text: each unit follows one that it follows there."""
+    following, rng = {}, random.Random(0)
+    for first, second in zip(units, [*units[1:], units[0]], strict=True):
+        following.setdefault(first, []).append(second)
+    unit = units[0]
+    for _ in range(int(megabytes * 1e6 * len(units) / len(joint.join(units).encode()) / per_row)):
+        yield {
+            "text": joint.join(
+                [unit := rng.choice(following[unit]) for _ in range(rng.randint(per_row // 2, per_row * 3 // 2))]
+            )
+        }
+
+
+@made_once("{}.jsonl")
+def language(path, code):
+    articles = json.loads(corpus(f"xquad/xquad.{code}.json").read_bytes())["data"]
+    text = " ".join(paragraph["context"] for article in articles for paragraph in article["paragraphs"])
+    write_records(path, _chain(list(text), "", 60, 150) if code == "zh" else _chain(text.split(), " ", 60, 60))
+
+
+@made_once("code.jsonl")
+def source_code(path):
+    files = sorted(Path(sysconfig.get_path("purelib"), "transformers").rglob("*.py"))
+    write_records(path, ({"text": text} for file in files if (text := file.read_text(encoding="utf-8")).strip()))
+
+
+@made_once("words-{}.jsonl")
+def rows_of(path, count):
+    words = " ".join(paragraphs()[: 150_000 if count < 10 else None]).split()
+    write_records(path, ({"text": " ".join(words[at : at + count])} for at in range(0, len(words), count)))
+
+
+@made_once("prose.csv")
+def prose_csv(path):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(paragraphs())])
+
+
+@made_once("prose.jsonl.gz")
+def prose_gzip(path):
+    path.write_bytes(gzip.compress(prose().read_bytes(), 6))
+
+
+@made_once("small.jsonl")
+def small(path):
+    write_records(path, ({"text": text} for text in paragraphs()[:1000]))
+
+
+@made_once("pieces-{1}-{0.stem}")
+def in_pieces(path, source, count):
+    """The same rows in `count` files."""
+    path.mkdir()
+    size = source.stat().st_size
+    with open(source, "rb") as file:
+        for number in range(count):
+            wanted = size * (number + 1) // count - file.tell()
+            (path / f"{number:05}.jsonl").write_bytes(file.read(wanted) + file.readline() if wanted > 0 else b"")
+
+
+@made_once("{}.jsonl")
+def shaped(path, task):
+    texts = paragraphs()
+    rows = {
+        "pairs": ({"a": a, "b": b} for a, b in zip(texts[::2], texts[1::2], strict=False)),
+        "documents": ({"text": texts[at : at + 3 + at % 5]} for at in range(0, len(texts), 5)),
+        "tagging": (
+            {"words": words, "tags": ["B-NAME" if word[0].isupper() else "O" for word in words]}
+            for words in map(str.split, texts[:200_000])
+        ),
+        "chat": (
+            {
+                "messages": [
+                    {"role": ("user", "assistant")[n % 2], "content": texts[at + n]} for n in range(2 + 2 * (at % 2))
+                ]
+            }
+            for at in range(0, len(texts) - 4, 3)
+        ),
+    }
+    write_records(path, rows[task])
+
+
+@made_once("speech")
+def speech(path):
+    """Copies of the samples, five hours in all. Neither system knows one file from another."""
+    manifest = corpus("librispeech_samples/manifest.jsonl")
+    samples, records = list(map(json.loads, manifest.read_bytes().splitlines())), []
+    path.mkdir()
+    while sum(record["duration"] for record in records) < 5.1 * 3600:
+        record = samples[len(records) % len(samples)]
+        shutil.copy(manifest.parent / record["audio_filepath"], path / f"{len(records)}.flac")
+        records.append(record | {"audio_filepath": f"{len(records)}.flac"})
+    write_records(path / "manifest.jsonl", records)

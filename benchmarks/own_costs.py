@@ -1,0 +1,152 @@
+"""What has no peer: rebuilds, strategies, commands, the planner, and scale."""
+
+import os
+import shutil
+import sys
+import time
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from benchmarks import inputs
+from benchmarks.builds import text_dataset
+from benchmarks.processes import cold_build, fresh, peak_memory, snakemake, timed
+from pipeline import CacheStrategy, LazyStrategy, ShardLoader, plan_batches
+from pipeline.batching.packing import best_fit
+from pipeline.build.housekeeping import disk_size
+
+PREPAD = [sys.executable, "-m", "pipeline.cli"]
+SIZES = {"small": inputs.small, "prose": inputs.prose}
+
+
+def seconds_of(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def rebuilds():
+    """The empty workflow has nothing to do either, and so starts no job."""
+    empty = fresh("empty")
+    (empty / "Snakefile").write_text("rule all:\n    input: 'Snakefile'\n")
+    folder = cold_build(text_dataset(inputs.prose()))[1].parents[1]
+    changed = (text_dataset(inputs.prose(), batching={"max_frames": 8192 + n}) for n in range(5))
+    return {
+        "empty workflow": median(timed([sys.executable, "-m", "snakemake", "--cores", "all"], empty) for _ in range(5)),
+        "no-op": median(snakemake(folder) for _ in range(5)),
+        "new max_frames": median(snakemake(folder, dataset) for dataset in changed),
+    }
+
+
+def strategies(size):
+    results = {}
+    for lazy, cache in product(LazyStrategy, CacheStrategy):
+        build, dataset = cold_build(text_dataset(SIZES[size](), lazy=lazy, cache=cache))
+        start = time.perf_counter()
+        loader = ShardLoader(dataset)
+        opening = time.perf_counter() - start
+        tokens = loader.manifest.splits["train"].statistics["text"].tokens / 1e6
+        first, later = (seconds_of(lambda own=loader: [batch.text_ids.sum() for batch in own]) for _ in range(2))
+        megabytes = disk_size([dataset.parent]) / 1e6
+        results[f"{lazy}, {cache}"] = {
+            "build s": build,
+            "open s": opening,
+            "first M/s": tokens / first,
+            "later M/s": tokens / later,
+            "MB": megabytes,
+        }
+    return results
+
+
+def commands(size):
+    folder = cold_build(text_dataset(SIZES[size]()))[1].parents[1]
+    lines = [
+        "--help",
+        "info data",
+        "show data",
+        "show data --row 999",
+        "rejects data",
+        "plan data",
+        "verify data",
+        "report data",
+        "why",
+        "prune",
+    ]
+    arguments = {line: line.split() for line in lines} | {"init": ["init", SIZES[size](), "-o", "-"]}
+    return {name: median(timed([*PREPAD, *each], folder) for _ in range(3)) for name, each in arguments.items()}
+
+
+def planner():
+    shapes = torch.load(inputs.corpus("librispeech_shapes/shape_info.pt"), weights_only=True).numpy().astype(np.int64)
+    plan, rng = plan_batches(shapes, 10_000), np.random.default_rng(0)
+    lattice = (plan.heights * plan.widths[:, 0] * (plan.widths[:, 1] + 1)).sum()
+    many = shapes[rng.integers(len(shapes), size=10**7)] + rng.integers(5, size=(10**7, 2))
+    lengths = np.minimum(rng.lognormal(5, 1.2, 10**7).astype(np.int64) + 1, 2048)
+    field = {"max_length": None}
+    packed = ShardLoader(cold_build(text_dataset(inputs.prose(), field=field, batching={"pack": {"length": 2048}}))[1])
+    return {
+        "librispeech batches": len(plan),
+        "librispeech joint padding": 1 - (shapes[:, 0] * (shapes[:, 1] + 1)).sum() / lattice,
+        "plan 10 million rows, s": seconds_of(lambda: plan_batches(many, 10_000)),
+        "pack 10 million rows, s": seconds_of(lambda: best_fit(lengths, 2048)),
+        "prose packed at 2048, fill": 1 - packed.manifest.splits["train"].statistics["text"].padding,
+    }
+
+
+def many_files():
+    paths = {"one file": inputs.prose(), "20,000 files": inputs.in_pieces(inputs.prose(), 20_000)}
+    return {name: median(cold_build(text_dataset(path))[0] for _ in range(3)) for name, path in paths.items()}
+
+
+def _memory_cap(megabytes):
+    """A command prefix that counts the page cache too. It needs root and cgroups."""
+    v1 = Path("/sys/fs/cgroup/memory")
+    group = (v1 if v1.exists() else v1.parent) / "prepad-benchmark"
+    group.mkdir(exist_ok=True)
+    (group / ("memory.limit_in_bytes" if v1.exists() else "memory.max")).write_text(str(megabytes * 10**6))
+    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"], group
+
+
+def scale(megabytes, model, cap=None):
+    """The input is first dropped from the page cache, so that it counts against the cap."""
+    path = inputs.generated(megabytes)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    prefix, group = _memory_cap(cap) if cap else ((), None)
+    settings = text_dataset(path, model, {"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
+    settings["fields"]["text"]["tokenizer"] |= {"vocab_size": 50_000} if model == "word" else {}
+    seconds, dataset = cold_build(settings, prefix=prefix)
+    if group:
+        group.rmdir()
+    split = ShardLoader(dataset).manifest.splits["train"]
+    result = {
+        "s": seconds,
+        "rows": split.rows_kept,
+        "tokens": split.statistics["text"].tokens,
+        "peak_mb": peak_memory(dataset),
+    }
+    result["verify s"] = timed([*PREPAD, "verify", dataset], dataset)
+    shutil.rmtree(dataset.parent)
+    return result
+
+
+def measurements():
+    by_size = {
+        f"cost: {each.__name__}, {size}": lambda each=each, size=size: each(size)
+        for each in (strategies, commands)
+        for size in SIZES
+    }
+    return by_size | {
+        "cost: rebuilds": rebuilds,
+        "cost: planner": planner,
+        "scale: many files": many_files,
+        "scale: 0.5 GB": lambda: scale(500, "GPT-2"),
+        "scale: 5 GB": lambda: scale(5000, "GPT-2"),
+        "scale: 5 GB under a 3 GB cap": lambda: scale(5000, "GPT-2", 3000),
+        "scale: 5 GB, word, under a 3 GB cap": lambda: scale(5000, "word", 3000),
+        "scale: 5 GB, char, under a 3 GB cap": lambda: scale(5000, "char", 3000),
+    }

@@ -1,0 +1,55 @@
+"""Time whole, cold processes."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.inputs import WORK
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+def timed(command, folder, **options):
+    start = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise SystemExit(f"{command} failed:\n{done.stderr[-3000:]}")
+    return time.perf_counter() - start
+
+
+def fresh(name):
+    shutil.rmtree(WORK / name, ignore_errors=True)
+    (WORK / name).mkdir(parents=True)
+    return WORK / name
+
+
+def snakemake(folder, dataset=None, prefix=()):
+    if dataset:
+        (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": dataset}}, default=str))
+    return timed([*prefix, sys.executable, "-m", "snakemake", "-s", REPOSITORY / "Snakefile", "--cores", "all"], folder)
+
+
+def cold_build(dataset, name="prepad", prefix=()):
+    """The seconds, and the dataset's folder."""
+    folder = fresh(name)
+    return snakemake(folder, dataset, prefix), folder / "results" / "data"
+
+
+def peak_memory(dataset):
+    """MB by stage, from the jobs' logs."""
+    peaks = {}
+    for log in sorted(dataset.parent.glob(".prepad/logs/*.log")):
+        stage, peak = log.name.split("-")[0], int(re.search(r"(\d+) MB", log.read_text())[1])
+        peaks[stage] = max(peaks.get(stage, 0), peak)
+    return peaks
+
+
+def run_peer(name, path, tokenizer, python=sys.executable, **options):
+    folder = fresh(name)
+    return timed(
+        [python, "-P", Path(__file__).with_name("peers.py"), name, path, tokenizer, folder], folder, **options
+    ), folder

@@ -1,0 +1,142 @@
+"""A small Transformer on multi30k: time and validation loss with frozen, regrouped and random batches."""
+
+import os
+import time
+from statistics import mean
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from benchmarks import equality, inputs
+from benchmarks.processes import cold_build
+from pipeline import ShardLoader, masks
+
+VOCABULARY, SIZE, MAX_FRAMES = 1000, 64, 1536
+EPOCHS = int(os.environ.get("PREPAD_BENCHMARK_EPOCHS", "3"))
+
+
+class Translator(nn.Module):
+    def __init__(self, size=SIZE, layers=1):
+        super().__init__()
+        self.embedding, self.output = nn.Embedding(VOCABULARY, size), nn.Linear(size, VOCABULARY)
+        self.core = nn.Transformer(size, 2, layers, layers, 4 * size, dropout=0.0, batch_first=True)
+
+    def embedded(self, ids):
+        return self.embedding(ids) + masks.sinusoidal_positions(ids != 0, self.embedding.embedding_dim)
+
+    def forward(self, source, target):
+        """The summed loss. Both loaders pad with 0, and both get the same computation."""
+        previous, padding = target[:, :-1], source == 0
+        future = ~masks.causal_mask(previous.shape[1], source.device)
+        options = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding, "tgt_is_causal": True}
+        hidden = self.core(self.embedded(source), self.embedded(previous), tgt_mask=future, **options)
+        return cross_entropy(
+            self.output(hidden).flatten(0, 1), target[:, 1:].flatten(), ignore_index=0, reduction="sum"
+        )
+
+
+def multi30k(**batching):
+    names = {"train": "multi30k/train.{}.gz", "valid": "multi30k/val.{}"}
+    splits = {
+        split: {"source": inputs.corpus(name.format("en")), "target": inputs.corpus(name.format("de"))}
+        for split, name in names.items()
+    }
+    fields = {
+        "source": {"type": "text", "tokenizer": {"kind": "bpe", "vocab_size": VOCABULARY}, "eos": True},
+        "target": {"type": "text", "tokenizer": {"kind": "shared", "field": "source"}, "bos": True, "eos": True},
+    }
+    return cold_build({"splits": splits, "fields": fields, "batching": {"max_frames": MAX_FRAMES} | batching})[1]
+
+
+def _padded(pairs):
+    return [pad_sequence(list(side), batch_first=True) for side in zip(*pairs, strict=True)]
+
+
+def random_batches(dataset, **options):
+    """Padded on the fly, with as many steps an epoch as prepad takes."""
+    sides = [equality.ours(dataset, f"{side}_ids", f"{side}_mask") for side in ("source", "target")]
+    pairs = [[torch.tensor(side[row], dtype=torch.int64) for side in sides] for row in range(len(sides[0]))]
+    return DataLoader(pairs, round(len(pairs) / len(ShardLoader(dataset))), shuffle=True, collate_fn=_padded, **options)
+
+
+def as_pair(batch):
+    return batch if isinstance(batch, list) else (batch.source_ids, batch.target_ids)
+
+
+def train(dataset, kind, seed):
+    torch.manual_seed(seed)
+    model = Translator()
+    loader = random_batches(dataset) if kind == "random" else ShardLoader(dataset, seed=seed, regroup=kind == "regroup")
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=EPOCHS * len(loader), pct_start=0.1)
+    start = time.perf_counter()
+    for _ in range(EPOCHS):
+        for batch in loader:
+            optimizer.zero_grad()
+            (model(*as_pair(batch)) / MAX_FRAMES).backward()
+            optimizer.step()
+            schedule.step()
+    seconds = (time.perf_counter() - start) / EPOCHS
+    with torch.no_grad():
+        valid = [
+            (model(*as_pair(batch)).item(), int((batch.target_lengths - 1).sum()))
+            for batch in ShardLoader(dataset, "valid")
+        ]
+    return seconds, sum(loss for loss, _ in valid) / sum(count for _, count in valid)
+
+
+def on_cpu():
+    dataset = multi30k()
+    runs = {kind: [] for kind in ("frozen", "regroup", "random")}
+    for seed in range(3):
+        for kind, own in runs.items():
+            own.append(train(dataset, kind, seed))
+    seconds = {kind: mean(each for each, _ in own) for kind, own in runs.items()}
+    losses = {kind: [round(loss, 4) for _, loss in own] for kind, own in runs.items()}
+    peers = {"random fixed-size batches": seconds["random"]}
+    return {
+        "unit": "s",
+        "prepad": seconds["frozen"],
+        "peers": peers,
+        "regroup_seconds": seconds["regroup"],
+        "losses": losses,
+    }
+
+
+def _gpu_epoch(model, loader):
+    """The seconds, and the share of them in which no kernel ran."""
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def epoch():
+        start = time.perf_counter()
+        for batch in loader:
+            optimizer.zero_grad()
+            model(*(side.cuda(non_blocking=True) for side in as_pair(batch))).backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    seconds = min(epoch(), epoch())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        epoch()
+    return seconds, 1 - sum(event.self_device_time_total for event in profile.key_averages()) / 1e6 / seconds
+
+
+def on_gpu():
+    dataset = multi30k(max_frames=16384)
+    tokens = sum(each.tokens for each in ShardLoader(dataset).manifest.splits["train"].statistics.values()) / 1e6
+    loaders = ShardLoader(dataset, device="cuda"), random_batches(dataset, num_workers=2, pin_memory=True)
+    (ours, our_idle), (theirs, their_idle) = (_gpu_epoch(Translator(512, 6).cuda(), loader) for loader in loaders)
+    graphs = []
+    model = torch.compile(Translator().cuda(), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    for batch in ShardLoader(multi30k(max_frames=16384, max_shapes=4), device="cuda"):
+        model(*as_pair(batch))
+    details = {"idle": our_idle, "peer_idle": their_idle, "graphs_at_max_shapes_4": len(graphs)}
+    return {"unit": "M tokens/s", "prepad": tokens / ours, "peers": {"DataLoader": tokens / theirs}} | details
+
+
+def measurements():
+    return {"train: multi30k, an epoch": on_cpu} | ({"train: GPU": on_gpu} if torch.cuda.is_available() else {})
