@@ -176,6 +176,7 @@ def trl(path, folder, output):
 
 def lhotse(path, _, output):
     """Uncompressed, which is faster than its default and is what prepad stores."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"  # for its workers too
     import torch
     from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording
 

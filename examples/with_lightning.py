@@ -33,4 +33,6 @@ class Task(lightning.LightningModule):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset")
-    lightning.Trainer(max_epochs=2, logger=False).fit(Task(parser.parse_args().dataset))
+    parser.add_argument("--devices", type=int, default=1)
+    options = parser.parse_args()
+    lightning.Trainer(max_epochs=2, devices=options.devices, logger=False).fit(Task(options.dataset))

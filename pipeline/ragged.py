@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+_PIECE_BYTES = 1 << 19
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -56,14 +58,29 @@ def gather_spans(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) ->
     bounds[0], bounds[-1] = 0, len(values)
     bounds[1:-1:2] = starts
     np.add(starts, lengths, out=bounds[2:-1:2])
-    if bounds.min() < 0 or bounds.max() > len(values) or lengths.min() < 0:
+    if bounds.view(np.uint64).max() > len(values) or lengths.min() < 0:
         raise IndexError("a span lies outside its values")
     bounds *= item_bytes
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.ascontiguousarray(values))]
     strings = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-    taken = strings.take(to_arrow(np.arange(1, len(bounds) - 1, 2)))
-    gathered = np.frombuffer(taken.buffers()[2], values.dtype, total * item_bytes // values.itemsize)
-    return gathered.reshape(total, *values.shape[1:])
+    picks = to_arrow(np.arange(1, len(bounds) - 1, 2))
+    if (pieces := total * item_bytes // _PIECE_BYTES) < 2:
+        gathered = np.frombuffer(strings.take(picks).buffers()[2], np.uint8, total * item_bytes)
+    else:
+        # Arrow grows its result by doubling, which is cheap only while that fits the CPU's cache.
+        gathered, at, step = np.empty(total * item_bytes, np.uint8), 0, -(-len(picks) // pieces)
+        for first in range(0, len(picks), step):
+            piece = np.frombuffer(strings.take(picks[first : first + step]).buffers()[2], np.uint8)
+            gathered[at : at + len(piece)] = piece
+            at += len(piece)
+    return gathered.view(values.dtype).reshape(total, *values.shape[1:])
+
+
+@cache
+def _arrow_type(dtype: np.dtype) -> Any:
+    import pyarrow as pa
+
+    return pa.from_numpy_dtype(dtype)
 
 
 def to_arrow(numbers: np.ndarray) -> Any:
@@ -71,7 +88,7 @@ def to_arrow(numbers: np.ndarray) -> Any:
     import pyarrow as pa
 
     data = np.packbits(numbers, bitorder="little") if numbers.dtype == bool else np.ascontiguousarray(numbers)
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(data)])
+    return pa.Array.from_buffers(_arrow_type(numbers.dtype), len(numbers), [None, pa.py_buffer(data)])
 
 
 @dataclass(frozen=True)

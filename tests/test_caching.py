@@ -72,7 +72,7 @@ def test_swapping_two_entries_of_a_tokenizer_file_tokenizes_again(project, hub):
 
 
 def test_a_change_in_a_hook_s_source_rebuilds(project):
-    hook = "def clean(records):\n    return [{**r, 'text': r['text'].lower()} for r in records if 'drop' not in r['text']]\n"
+    hook = "def clean(rs):\n    return [r | {'text': r['text'].lower()} for r in rs if r['text'] != 'drop']\n"
     project.write("hook.py", hook)
     project.build(
         project.write("train.txt", "Ab\ndrop\n" + LARGE), transform="hook.py:clean", batching={"max_frames": 16384}

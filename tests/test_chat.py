@@ -128,7 +128,7 @@ def test_a_row_with_nothing_to_supervise_is_left_out(project, chat):
         ("{{ messages[0].content }}", "does not show which text"),
         ("{% for m in messages * 2 %}{{ m.content }}{% endfor %}", "does not show which text"),
         (
-            "{% for m in messages %}{{ m.content }}{{ messages | map(attribute='content') | join | length }}{% endfor %}",
+            "{% for m in messages %}{{ m.content }}{{ messages | string | length }}{% endfor %}",
             "line 1: .*does not show",
         ),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

@@ -151,7 +151,8 @@ def test_the_report_keeps_data_as_text_in_a_browser(project):
     rows = [{"text": HOSTILE, "b": text, "y": HOSTILE} for text in sentences(30)] + [{HOSTILE: 1}]
     project.build(project.write("<b>.jsonl", rows), FIELDS | {"b": {"type": "text"}}, on_bad_row="skip")
     project.cli("report", "data", "-o", "page.html")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
+    flags += " --disable-background-networking --disable-component-update"
     command = [
         "chromium",
         *flags.split(),

@@ -84,7 +84,7 @@ def test_a_killed_distributed_run_resumes_to_the_same_weights_or_on_more_process
 
 
 def test_lightning_serves_each_epoch_once_in_a_new_order(labelled):
-    _, seen = launch(labelled, 1, "with_lightning.py", "results/data")
+    _, seen = launch(labelled, 2, "with_lightning.py", "results/data", "--devices=2")
     assert sorted(seen[:200]) == sorted(seen[200:]) == list(range(200)) and seen[:200] != seen[200:]
 
 

@@ -87,6 +87,7 @@ def test_ranks_take_equal_steps_and_count_each_row_once(project, batches, world_
             (sum(map(len, step)), sum(int((b.labels != -100).sum()) for b in step))
         }
         assert all(batch.is_filler == (batch.y == -100).all() == (len(batch) == 0) for batch in step)
+        assert all(batch.example_weights.sum() == len(batch) for batch in step)
 
 
 def test_the_step_s_token_total_weighs_ranks_right(project):

@@ -309,3 +309,14 @@ def test_every_valid_json_value_is_accepted_in_an_unused_key(project, corpora):
     records = [b'{"unused": %s, "text": "a"}' % value for value in values]
     assert len(read(project, "a.json", b"[" + b",".join(records) + b"]")) == len(values) > 90
     assert len(read(project, "a.jsonl", b"\n".join(record.replace(b"\n", b" ") for record in records))) == len(values)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv.gz", "a.parquet"])
+def test_slow_work_on_a_file_that_cannot_be_cut_is_still_shared_among_jobs(project, small_blocks, monkeypatch, name):
+    monkeypatch.setattr("pipeline.build.partition.CUT_FROM", 100)
+    monkeypatch.setattr("pipeline.build.partition.RANGE_BYTES", 1000)
+    rows, (_, kind, *packed) = [(text, 0) for text in sentences(300)], name.split(".")
+    project.write("hook.py", "def keep(records):\n    return records")
+    project.write(name, (gzip.compress if packed else bytes)(WRITERS[kind](rows)))
+    assert project.build(name, LABELLED, transform="hook.py:keep").count("tokens") == 8
+    assert project.texts() == sentences(300) and lines(project) == sorted(set(lines(project)))

@@ -171,7 +171,7 @@ def test_a_full_disk_leaves_the_last_dataset_and_a_running_loader_alone(project)
 def test_a_raw_file_that_changes_during_the_build_is_not_stored_under_the_old_key(project):
     project.write(
         "hook.py",
-        "import os\ndef f(records):\n    if os.path.exists('now'): open('train.txt', 'a').write('b\\n')\n    return records",
+        "import os\ndef f(rows):\n    if os.path.exists('now'): open('train.txt', 'a').write('b')\n    return rows",
     )
     project.write("now", "")
     with pytest.raises(PrepadError, match="train.txt changed while it was being read"):
@@ -216,7 +216,7 @@ def test_building_arrow_needs_no_torch_and_loading_no_build_tools(project):
 
 def test_another_workflow_can_train_on_a_dataset(project):
     shutil.copytree(REPOSITORY / "data", "data")
-    arguments = ("-s", REPOSITORY / "examples/module/Snakefile", "--rerun-triggers", "mtime")
+    arguments = ("-s", REPOSITORY / "examples/module/Snakefile", "--force-use-threads", "--rerun-triggers", "mtime")
     assert rules_run(project.snakemake(*arguments))[-1] == "train"
     assert "test accuracy" in (project.root / "results/accuracy.txt").read_text()
     assert "Nothing to be done" in project.snakemake(*arguments)

@@ -1,14 +1,18 @@
-"""The process that a rule starts: `python -m pipeline.build.job RECIPE FOLDER THREADS LOG [DOWNLOAD...]`."""
+"""Run one task for a rule: in a process of its own, or in Snakemake's where starting one would take longer.
+
+python -m pipeline.build.job RECIPE FOLDER THREADS LOG [DOWNLOAD...]
+"""
 
 import errno
 import gc
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipeline.build.recipe import Artifacts, read_recipe
+from pipeline.build.recipe import Artifacts, Recipe, Task, read_recipe
 from pipeline.build.stages import run_task
 from pipeline.build.workspace import Workspace
 from pipeline.errors import PrepadError, printable
@@ -26,9 +30,8 @@ class _Progress:
         if elapsed > max(_QUIET_SECONDS, self._shown + 0.25) and sys.stderr.isatty():
             self._shown = elapsed
             # The cursor goes back to the line's start, so that other jobs and Snakemake write over it.
-            print(
-                f"\r{self._label}: {min(done, 0.99):.0%}, {elapsed:.0f} s\x1b[K", end="\r", file=sys.stderr, flush=True
-            )
+            line = f"\r{self._label}: {min(done, 0.99):.0%}, {elapsed:.0f} s\x1b[K"
+            print(line, end="\r", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         if self._shown:
@@ -43,43 +46,48 @@ class _NoPandas:
             raise ModuleNotFoundError(name)
 
 
-def _prepare_process(uses_hook: bool, trains: bool, threads: int) -> None:
-    # The job has threads of its own. One thread inside each library also keeps floating-point sums the same.
+@contextmanager
+def _without_pandas(wanted: bool) -> Iterator[None]:
+    finders = [] if wanted else [_NoPandas()]
+    sys.meta_path[:0] = finders
+    try:
+        yield
+    finally:
+        del sys.meta_path[: len(finders)]
+
+
+def configure_libraries() -> None:
+    """Jobs have threads of their own. One thread inside each library also keeps floating-point sums the same."""
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
-    os.environ.update(TOKENIZERS_PARALLELISM=str(trains).lower(), RAYON_NUM_THREADS=str(threads))
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # one pool with NumPy's
+    os.environ.update(TOKENIZERS_PARALLELISM="false", ARROW_DEFAULT_MEMORY_POOL="system")  # One pool with NumPy's.
     gc.set_threshold(200_000, 50, 50)  # Records hold no cycles, and are made by the hundred thousand.
-    if not uses_hook:
-        sys.meta_path.insert(0, _NoPandas())
 
 
-def main(recipe_path: str, folder: str, threads: str, log: str, *downloads: str) -> int:
-    recipe = read_recipe(Path(recipe_path))
-    task = recipe.by_folder[folder]
-    _prepare_process(bool(recipe.dataset.transform), task.stage == "vocabularies", int(threads))
+def run_job(recipe: Recipe, task: Task, threads: int, log: str, downloads: Sequence[str] = ()) -> bool:
+    """Say how it went, in the log and, after a failure, on the terminal."""
     label, began = task.describe(recipe.name), time.monotonic()
     progress, failure = _Progress(label), None
+    local = dict(zip(recipe.remote_files(task), downloads, strict=True))
     try:
-        local = dict(zip(recipe.remote_files(task), downloads, strict=True))
-        run_task(Workspace(recipe, Path(), Artifacts(Path(recipe.results)), int(threads), progress.show, local), task)
+        with _without_pandas(wanted=bool(recipe.dataset.transform)):
+            run_task(Workspace(recipe, Path(), Artifacts(Path(recipe.results)), threads, progress.show, local), task)
     except PrepadError as error:
         failure = str(error)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = "Free some space (`prepad prune` may help)" if full else "Put that right"
-        where = error.filename or Path(recipe.results, folder)
+        where = error.filename or Path(recipe.results, task.folder)
         failure = f"{where}: {error.strerror or error}.\n{advice}, and run the build again."
     except MemoryError:
         failure = f"{label}: out of memory.\nUse fewer cores, or a smaller shards.size_mb."
     progress.clear()
-    outcome = (
-        f"{ERROR_MARK}{printable(failure)}" if failure else f"Done in {time.monotonic() - began:.2f} s{_peak_memory()}."
-    )
+    done = f"Done in {time.monotonic() - began:.2f} s{_peak_memory()}."
+    outcome = ERROR_MARK + printable(failure) if failure else done
     with suppress(OSError):
         Path(log).write_text(f"{label}\n{outcome}\n", encoding="utf-8")
     if failure:
         print(outcome, file=sys.stderr)
-    return 1 if failure else 0
+    return not failure
 
 
 def _peak_memory() -> str:
@@ -89,8 +97,17 @@ def _peak_memory() -> str:
     return ""
 
 
-if __name__ == "__main__":
-    status = main(*sys.argv[1:])
+def main(recipe_path: str, folder: str, threads: str, log: str, *downloads: str) -> None:
+    recipe = read_recipe(Path(recipe_path))
+    task = recipe.by_folder[folder]
+    configure_libraries()
+    if task.stage == "vocabularies":  # The trainers run threads of their own.
+        os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS=threads)
+    succeeded = run_job(recipe, task, int(threads), log, downloads)
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status)  # Tearing down the libraries takes as long as a small job.
+    os._exit(not succeeded)  # Tearing down the libraries takes as long as a small job.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -62,12 +62,17 @@ class PartReader:
         wanted = self._wanted._replace(everything=bool(self._hook))
         group: list[tuple[int, Block]] = []
         size = done = 0
+        start, stop = self._part.blocks or (0, float("inf"))
         for number, (source, files) in enumerate(zip(self._part.sources, self._files, strict=True)):
             for block in read_blocks(source, files, self._dataset.read, wanted):
-                group.append((number, block))
-                size, done, self.newlines = size + block.size, done + block.size, self.newlines + block.lines
+                if done >= stop:
+                    break
+                if done >= start:
+                    group.append((number, block))
+                    size, self.newlines = size + block.size, self.newlines + block.lines
+                done += block.size
                 if size >= BLOCK_BYTES * 0.9:
-                    self.progress = done / max(self._part.bytes, 1)
+                    self.progress = (done - start) / max(self._part.bytes, 1)
                     yield partial(self._parse, group)
                     group, size = [], 0
         if group:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pipeline.build.recipe import Part
 from pipeline.config import Dataset
-from pipeline.config.fields import Chat
+from pipeline.config.fields import Chat, Features, Jieba
 from pipeline.readers.sources import Source, can_cut
 
 CUT_FROM = 16 << 20
@@ -15,13 +15,16 @@ RANGE_BYTES = 256 << 20
 GROUP_BYTES = 64 << 20  # on average
 ALONE_FROM = 8 << 20
 _COMPRESSION_RATIO = 4  # typical of text
-_PYTHON_COST = 8  # A hook or a chat template takes about this many times as long over a byte, and on one thread.
+_PYTHON_COST = 8  # A hook, a chat template or jieba takes about this many times as long, on one thread.
 
 
 def partition(
     sources: list[Source], dataset: Dataset, digest: Callable[[str], str], size: Callable[[str], int]
 ) -> list[Part]:
-    slow = dataset.transform or any(isinstance(field, Chat) for field in dataset.fields.values())
+    fields = dataset.fields.values()
+    slow = dataset.transform or any(
+        isinstance(field, Chat) or isinstance(getattr(field, "tokenizer", None), Jieba) for field in fields
+    )
     cost = _PYTHON_COST if slow else 1
     parts: list[Part] = []
     group: list[Source] = []
@@ -36,10 +39,18 @@ def partition(
     for source in sources:
         files = zip(source.paths, source.compressions, strict=True)
         weight = sum(size(path) * (_COMPRESSION_RATIO if packed else 1) for path, packed in files)
+        weight *= 2 if source.format == "parquet" else 1
         if weight * cost >= CUT_FROM and can_cut(source, dataset.read):
             close_group()
             ranges = pairwise(even_borders(weight, weight * cost / RANGE_BYTES))
             parts += [Part([replace(source, start=start, stop=stop)], stop - start) for start, stop in ranges]
+            continue
+        if slow and weight >= CUT_FROM and not any(isinstance(field, Features) for field in fields):
+            # Threads would wait for the GIL. Reading is cheap beside this work, so each job reads up to its own share.
+            close_group()
+            borders = even_borders(weight, min(weight * cost / RANGE_BYTES, _PYTHON_COST))
+            ranges = pairwise([*borders[:-1], 2**62])
+            parts += [Part([source], weight // (len(borders) - 1), blocks=own) for own in ranges]
             continue
         alone = weight * cost >= ALONE_FROM
         if alone:

@@ -35,6 +35,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     sources: list[Source]
     bytes: int
     share: tuple[float, float] | None = None  # under `holdout`: the range of the content hash to keep
+    blocks: tuple[int, int] | None = None  # of a file that cannot be cut: those that start in this byte range
     rows: tuple[int, int] | None = None  # a range of the rows of a manifest of audio or array files
     linked: list[str] = []  # the files that those rows name
 

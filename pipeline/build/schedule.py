@@ -1,20 +1,28 @@
 """A whole build as the workflow sees it: the recipes of a config, and which of their tasks are still to do."""
 
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from pipeline.build.digests import Digests
 from pipeline.build.housekeeping import build_lock
+from pipeline.build.job import run_job
+from pipeline.build.linked_files import has_linked_files
 from pipeline.build.recipe import RECEIPT, STORE, Artifacts, Recipe, Task
+from pipeline.build.results import TokensInfo
 from pipeline.build.survey import Survey
 from pipeline.config import Config
 from pipeline.files import Lock, write_atomically
 
 _MAX_THREADS = 6  # Each holds a block of some 100 MB.
 _BYTES_A_THREAD = 2 << 20
+_PLANNER_BYTES = 64  # a row
+_LIGHT_READING = 2 << 20
+_LIGHT_BATCHING = 128 << 20
+_ONE_AT_A_TIME = threading.Lock()  # Threads that import a package at once may see it half loaded.
 # A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
 _ALLOCATOR = "GLIBC_TUNABLES=" + ":".join(
     f"glibc.malloc.{each}" for each in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
@@ -93,15 +101,26 @@ class Job:
     def __init__(self, schedule: Schedule, recipe: Recipe, task: Task) -> None:
         self._schedule, self._recipe, self._task = schedule, recipe, task
 
-    def label(self) -> str:
+    def __str__(self) -> str:
         return self._task.describe(self._recipe.name)
 
     def recipe(self) -> str:
         return str(self._schedule.artifacts.path(self._recipe.path))
 
+    def is_light(self) -> bool:
+        """Whether starting a process, and importing NumPy and Arrow in it, would be much of its time."""
+        task, dataset = self._task, self._recipe.dataset
+        if task.stage in ("counts", "vocabularies", "tokens"):
+            return task.bytes <= _LIGHT_READING and not dataset.transform and not has_linked_files(dataset)
+        return task.bytes <= _LIGHT_BATCHING or task.stage == "published"
+
     def command(self) -> list[str]:
         # -P: a user's own pipeline.py in the working directory must not be imported.
         return ["env", _ALLOCATOR, sys.executable, "-P", "-m", "pipeline.build.job", self.recipe(), self._task.folder]
+
+    def run_here(self, threads: int, log: str, downloads: Sequence[str]) -> bool:
+        with _ONE_AT_A_TIME:
+            return run_job(self._recipe, self._task, threads, log, downloads)
 
     def receipts(self) -> list[str]:
         """A finished job leaves out what it lacks now, or Snakemake would redo it along with that."""
@@ -125,10 +144,18 @@ class Job:
     def mem_mb(self) -> int:
         task, megabytes = self._task, self._task.bytes >> 20
         if task.stage in ("shapes", "plans"):
-            return 200 + megabytes  # 64 bytes a row, for rows of 64 bytes or more
+            return 200 + (_PLANNER_BYTES * self._examples() >> 20)
         if task.stage == "shards":
-            return 400 + round(15 * self._recipe.dataset.shards.size_mb * min(1, (megabytes + 1) / 64))
+            return 400 + round(18 * min(self._recipe.dataset.shards.size_mb, 4 * megabytes + 1))
         return 200 if task.stage == "published" else min(1000, 600 + 10 * megabytes)
+
+    def _examples(self) -> int:
+        """Counted once the split is tokenized, which is when Snakemake asks last. Before that, a guess."""
+        parts = self._recipe.find("tokens", self._task.split)
+        try:
+            return sum(self._schedule.artifacts.info(part.folder, TokensInfo).examples for part in parts)
+        except (OSError, msgspec.DecodeError):
+            return self._task.bytes // 100
 
     def runtime_minutes(self) -> int:
         """Enough for the slowest path: the reference tokenizer on one thread, at 2 MB a second."""

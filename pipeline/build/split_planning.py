@@ -39,7 +39,9 @@ def field_columns(layout: Layout) -> dict[str, list[int]]:
 
 def document_tokens(layout: Layout, details: np.ndarray) -> dict[str, np.ndarray]:
     free = [axis.name for axis in layout.axes if not axis.planned]
-    return {axis.field: details[:, 2 + free.index(axis.name)] for axis in layout.axes if axis.name.endswith(".tokens")}
+    return {
+        name.removesuffix(".tokens"): details[:, 2 + at] for at, name in enumerate(free) if name.endswith(".tokens")
+    }
 
 
 def row_bytes(spec: ArraySpec) -> int:

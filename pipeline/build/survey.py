@@ -171,6 +171,7 @@ class Survey:
             [replace(source, paths=list(map(self._digest, source.paths))) for source in part.sources],
             [self._seen[path] for path in part.linked],
             part.rows,
+            part.blocks,
             part.share
             and (
                 part.share,

@@ -1,5 +1,7 @@
 """The `prepad` command. Each command imports what it needs when it runs, so that all start quickly."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -10,6 +12,8 @@ from pipeline.errors import PrepadError, printable
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # The data may hold what the terminal's encoding lacks.
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

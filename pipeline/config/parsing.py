@@ -77,6 +77,8 @@ def load_config(*paths: str | Path, overrides: dict[str, Any] | None = None) -> 
 
 def parse_config(settings: dict[str, Any]) -> Config:
     config: Config = parse(settings, Config, "")
+    if set("{}") & set(config.results):
+        raise ConfigError("results: Snakemake would take braces in this path for wildcards. Choose another.")
     if config.upload and not (
         config.upload.startswith("s3://") and all(d.lazy == "none" for d in config.datasets.values())
     ):

@@ -9,6 +9,7 @@ from pipeline.errors import import_extra
 _PREEMPHASIS = np.float32(0.97)
 _LOWEST_HZ = 20.0
 _INT16_SCALE = 32768
+_FILTERS_AT_ONCE = 16
 _FRAMES_AT_ONCE = 128  # so that the work stays in the CPU's cache
 
 
@@ -27,12 +28,19 @@ class Fbank:
         corners = np.linspace(_mel(_LOWEST_HZ), _mel(rate / 2), settings.mel_bins + 2)
         bins = _mel(np.fft.rfftfreq(self._size, 1 / rate))[:, None]
         triangles = 1 - np.abs(bins - corners[1:-1]) / (corners[1] - corners[0])
-        self._filters = np.maximum(triangles, 0).astype(np.float32)
+        # Each row twice, for the real and the imaginary square. A few filters together touch few rows.
+        filters = np.repeat(np.maximum(triangles, 0), 2, 0).astype(np.float32)
+        self._bins, self._bands = settings.mel_bins, []
+        for first in range(0, settings.mel_bins, _FILTERS_AT_ONCE):
+            columns = slice(first, first + _FILTERS_AT_ONCE)
+            touched = np.flatnonzero(filters[:, columns].any(1))
+            rows = slice(touched[0], touched[-1] + 1) if len(touched) else slice(0)
+            self._bands.append((rows, columns, filters[rows, columns].copy()))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """[samples] in -1..1 -> [frames, bins]. Only whole frames count."""
         count = max(0, 1 + (len(samples) - self._length) // self._shift)
-        energies = np.empty((count, self._filters.shape[1]), np.float32)
+        energies = np.empty((count, self._bins), np.float32)
         if not count:
             return energies
         # Pre-emphasis is linear, so it is done once, not for each of the overlapping frames. Kaldi treats a frame's
@@ -49,5 +57,6 @@ class Fbank:
             np.multiply(frames[some] - dc[some], self._window, out=work[:, : self._length])
             parts = self._rfft(work).view(np.float32)
             np.square(parts, out=parts)
-            np.matmul(parts[:, ::2] + parts[:, 1::2], self._filters, out=energies[some])
+            for rows, columns, filters in self._bands:
+                np.matmul(parts[:, rows], filters, out=energies[some, columns])
         return np.log(np.maximum(energies, np.finfo(np.float32).eps, out=energies), out=energies)

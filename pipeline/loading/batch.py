@@ -80,6 +80,11 @@ class Batch:
     def get(self, key: str, default: Any = None) -> Any:
         return self._tensors.get(key, default)
 
+    @property
+    def example_weights(self) -> Tensor:
+        """1.0 for each example and 0.0 for filler, for losses that know no -100."""
+        return (self._tensors[self.naming.rename.get("row", "row")] >= 0).float()
+
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         tensors = {key: change(tensor) for key, tensor in self.items()}
         return Batch(tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.source)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pipeline.batching.planner import rounded_up
 from pipeline.errors import ConfigError
-from pipeline.shards.padding import mask_of, pad
+from pipeline.ragged import Ragged
+from pipeline.shards.padding import Scattered, mask_of, pad
 
 
 class Padded(NamedTuple):
@@ -46,7 +47,8 @@ def pad_batch(
     if pad_to is not None and longest > pad_to:
         raise ConfigError(f"Sequence {lengths.argmax()} has length {longest}, over pad_to {pad_to}. Truncate it first.")
     width, item = int(rounded_up(np.array(pad_to or longest), pad_to_multiple)), math.prod(values.shape[1:])
-    flat = pad(values.ravel(), lengths * item, np.full(len(rows), width * item), pad_value, left=pad_side == "left")
+    flat_rows = Scattered.of(Ragged.from_lengths(values.ravel(), lengths * item))
+    flat = pad(flat_rows, np.full(len(rows), width * item), pad_value, values.dtype, left=pad_side == "left")
     arrays = (
         flat.reshape(len(rows), width, *values.shape[1:]).copy(),
         mask_of(lengths, width, left=pad_side == "left"),

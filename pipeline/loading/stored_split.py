@@ -99,7 +99,7 @@ class StoredSplit:
         if not self._has_shards:
             members = None if slots is None else self.plan.members.values[slots]
             return {
-                key: column[0]
+                key: column.values.reshape(column.shapes[0])
                 for key, column in self.assembler.shard(number, number + 1, masks=False, members=members).items()
             }
         shard = int(self.shard_of[number])

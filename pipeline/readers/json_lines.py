@@ -7,9 +7,11 @@ from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+from pyarrow import json as arrow_json
 
 from pipeline.config import Read
-from pipeline.readers.rows import Block, Rejection, Rows, Wanted, rows_from_records
+from pipeline.readers.rows import Block, Column, Rejection, Rows, Wanted, rows_from_records
 from pipeline.readers.streams import RawFile, Text, text_block, whole_records
 
 MAX_NESTING = 500  # Promised; the parsers give up at Python's recursion limit, somewhat deeper.
@@ -45,10 +47,31 @@ def _decode_slowly(line: bytes) -> dict[str, Any] | str:
     return value if isinstance(value, dict) else not_an_object(value)
 
 
+def _string_columns(text: Text, names: tuple[str, ...]) -> dict[str, Column] | None:
+    """The usual block, with a string under every name on every line, needs no Python object and no GIL."""
+    schema = pa.schema([(name, pa.large_string()) for name in names])
+    try:
+        table = arrow_json.read_json(
+            pa.BufferReader(text.data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(text.data) + 1),
+            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)  # An escape may spell half a character.
+    except pa.ArrowException:
+        return None
+    if len(table) != text.newlines or any(column.null_count for column in table.columns):
+        return None
+    return {
+        name: table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks() for name in names
+    }
+
+
 def json_lines_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
     decode = _decoder(wanted).decode
 
     def parse(text: Text) -> Rows:
+        if not wanted.everything and text.data.startswith(b"{") and (columns := _string_columns(text, wanted.names)):
+            return Rows(columns, np.arange(text.newlines) + text.first_line)
         lines = text.data.split(b"\n")[:-1]
         records: list[dict[str, Any]] = []
         skipped: list[int] = []

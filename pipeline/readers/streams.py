@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import InputError
+from pipeline.ragged import Ragged, strings_of
 from pipeline.readers.rows import Block, Rejection, Rows
 from pipeline.readers.sources import is_utf8
 
@@ -125,6 +126,10 @@ class Text(NamedTuple):
     first_line: int
     newlines: int
 
+    @classmethod
+    def of(cls, data: bytes, first_line: int) -> "Text":
+        return cls(data, first_line, int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)))
+
 
 def after_last_line(data: bytes) -> int:
     return data.rfind(b"\n") + 1
@@ -145,21 +150,20 @@ def whole_records(file: RawFile, boundary: Callable[[bytes], int] = after_last_l
         pending += chunk
         end = boundary(pending)
         if end:
-            text = Text(pending[:end], line, pending.count(b"\n", 0, end))
+            text = Text.of(pending[:end], line)
             pending, line = pending[end:], line + text.newlines
             yield text
         if len(pending) > MAX_RECORD_BYTES:
             raise file.oversize(line)
     if pending:
-        pending += b"" if pending.endswith(b"\n") else b"\n"
-        yield Text(pending, line, pending.count(b"\n"))
+        yield Text.of(pending if pending.endswith(b"\n") else pending + b"\n", line)
 
 
 def repaired(data: bytes) -> tuple[bytes, list[int]]:
     """Valid UTF-8, and the lines, from 0, that were not."""
     try:
-        data.decode()
-    except UnicodeDecodeError:
+        strings_of(Ragged(np.frombuffer(data, np.uint8), np.array([0, len(data)]))).validate(full=True)
+    except pa.ArrowInvalid:
         text = data.decode(errors="surrogateescape")
         broken = [number for number, line in enumerate(text.split("\n")) if _ESCAPED_BYTE.search(line)]
         return text.encode(errors="replace"), broken

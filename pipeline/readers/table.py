@@ -133,6 +133,6 @@ def table_blocks(file: RawFile, read: Read, wanted: Wanted, *, delimiter: str) -
         scanner = _scanner(header.delimiter, len(header.names), bool(quoting), header.trailing_delimiter)
         scan = scanner.scan(pending, last=text is None or len(pending) > MAX_RECORD_BYTES)
         if scan.end:
-            done = Text(pending[: scan.end], line, pending.count(b"\n", 0, scan.end))
+            done = Text.of(pending[: scan.end], line)
             pending, line = pending[scan.end :], line + done.newlines
             yield text_block(file, done, partial(_parse, scan, scanner, header, columns, wanted))

@@ -1,22 +1,40 @@
 """The padder. Ids, tags, features, documents and packed rows all go through `pad`."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.ragged import gather_spans, offsets_of
+from pipeline.ragged import Ragged, gather_spans
 
 
-def pad(
-    values: np.ndarray, lengths: np.ndarray, widths: np.ndarray, filler: float, *, left: bool = False
-) -> np.ndarray:
-    """Flat rows of `lengths` items, each filled up to its own width. The result is flat too."""
-    gaps = widths - lengths
-    pool = np.concatenate([values, np.full(int(gaps.max(initial=0)), filler, values.dtype)])
-    starts, counts = np.empty((2, len(lengths), 2), np.int64)
+class Scattered(NamedTuple):
+    """Rows that have not been copied into order yet, since padding will do that anyway."""
+
+    blocks: Sequence[np.ndarray]  # flat; `starts` count through them as if they were one
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, ragged: Ragged) -> "Scattered":
+        return cls([ragged.values], ragged.offsets[:-1], ragged.lengths)
+
+    def in_order(self) -> Ragged:
+        return Ragged.from_lengths(gather_spans(np.concatenate(self.blocks), self.starts, self.lengths), self.lengths)
+
+
+def pad(rows: Scattered, widths: np.ndarray, filler: float, dtype: str | np.dtype, *, left: bool = False) -> np.ndarray:
+    """Fill each row up to its own width. The result is flat."""
+    gaps = widths - rows.lengths
+    padding = np.full(int(gaps.max(initial=0)), filler, dtype)
+    pool = np.concatenate([*rows.blocks, padding], dtype=dtype, casting="unsafe")
+    if not len(padding) and widths.max(initial=0) == 1 == widths.min(initial=1):
+        return np.asarray(pool[rows.starts])
+    starts, counts = np.empty((2, len(gaps), 2), np.int64)
     data, gap = (1, 0) if left else (0, 1)
-    starts[:, data], counts[:, data] = offsets_of(lengths)[:-1], lengths
-    starts[:, gap], counts[:, gap] = len(values), gaps
+    starts[:, data], counts[:, data] = rows.starts, rows.lengths
+    starts[:, gap], counts[:, gap] = len(pool) - len(padding), gaps
     return gather_spans(pool, starts.ravel(), counts.ravel())
 
 

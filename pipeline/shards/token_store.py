@@ -1,12 +1,14 @@
 """Unpadded examples, gathered from a split's parts."""
 
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.ragged import Ragged, offsets_of, renumbered
+from pipeline.ragged import Ragged, gather_spans, offsets_of, renumbered
 from pipeline.shards.manifest import TokenPart
+from pipeline.shards.padding import Scattered
 from pipeline.shards.shard import mapped
 
 
@@ -24,22 +26,24 @@ class TokenStore:
 
     def gather(
         self, key: str, examples: np.ndarray, starts: np.ndarray | None = None, lengths: np.ndarray | None = None
-    ) -> Ragged:
+    ) -> Scattered:
         """One array of these examples, whole or from `starts` on."""
         order = np.argsort(examples)  # Each part is then read once, front to back.
         ordered = examples[order]
-        borders = np.searchsorted(ordered, self._firsts)
-        blocks = []
-        for number in np.flatnonzero(borders[1:] > borders[:-1]).tolist():
-            some = slice(borders[number], borders[number + 1])
-            stored, rows = self._open(number, key), ordered[some] - self._firsts[number]
+        borders = ordered.searchsorted(self._firsts).tolist()
+        blocks, sizes = [], np.empty(len(order), np.int64)
+        for number, (start, stop) in enumerate(pairwise(borders)):
+            if start == stop:
+                continue
+            stored, rows = self._open(number, key), ordered[start:stop] - self._firsts[number]
+            begins = stored.offsets[rows]
             if starts is None or lengths is None:
-                block = stored.take(rows)
+                sizes[start:stop] = stored.offsets[rows + 1] - begins
             else:
-                block = stored.slices(rows, starts[order[some]], lengths[order[some]])
-            if (class_ids := self._parts[number].class_ids.get(key)) is not None:
-                block = block.with_values(renumbered(block.values, class_ids))
-            blocks.append(block)
+                begins, sizes[start:stop] = begins + starts[order[start:stop]], lengths[order[start:stop]]
+            block = gather_spans(stored.values, begins, sizes[start:stop])
+            class_ids = self._parts[number].class_ids.get(key)
+            blocks.append(block if class_ids is None else renumbered(block, class_ids))
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
-        return Ragged.concat(blocks).take(places)
+        return Scattered(blocks, offsets_of(sizes)[places], sizes[places])

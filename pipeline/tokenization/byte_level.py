@@ -59,6 +59,7 @@ class ByteLevelEngine:
         saved: dict[str, Any] = msgspec.json.decode(reference.path.read_bytes(), type=dict[str, msgspec.Raw])
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         saved["added_tokens"] = [{"id": self._separator_id, "content": _SEPARATOR, "special": True} | flags]
+        self._source = gigatoken.BytesSource
         self._engine = gigatoken.Tokenizer.from_json(msgspec.json.encode(saved | {"post_processor": None}))
 
     def __call__(self, texts: pa.Array) -> Ragged:
@@ -69,7 +70,7 @@ class ByteLevelEngine:
         lengths[rows] = 0
         own = utf8.slices(np.arange(len(utf8)), 0, lengths) if len(rows) else utf8
         joined = join_rows(own, list(_SEPARATOR.encode())).values.tobytes()
-        stream = self._engine.encode_batch_padded([joined], 0, parallel=False)[0][0].view(np.int32)
+        stream = self._engine.encode_batch_padded(self._source(joined), 0, parallel=False)[0][0].view(np.int32)
         ends = np.flatnonzero(stream == self._separator_id)
         counts = np.diff(ends, prepend=-1) - 1
         ids = Ragged.from_lengths(gather_spans(stream, ends - counts, counts), counts)

@@ -60,6 +60,11 @@ class Reference:
 
     @cached_property
     def size(self) -> int:
+        if (
+            type(self.tokenizer.model).__name__ == "Unigram"
+        ):  # Its ids have no gaps, and its vocabulary is slow to list.
+            last_added = max(self.tokenizer.get_added_tokens_decoder(), default=0)
+            return int(max(self.tokenizer.get_vocab_size(with_added_tokens=False), last_added + 1))
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
     def encode(self, texts: pa.Array) -> Ragged:

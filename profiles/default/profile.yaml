@@ -6,4 +6,6 @@ drop-metadata: true
 # The workflow takes an flock instead, which a killed build does not leave behind.
 nolock: true
 scheduler: greedy
+# Without this, each `run:` block would start a second Snakemake.
+force-use-threads: true
 quiet: [host, reason]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from pipeline.build import outcome
+from pipeline.build.job import configure_libraries
 from pipeline.build.recipe import RECEIPT, SHARED_STAGES, STORE
 from pipeline.build.schedule import Schedule
 from pipeline.config.parsing import load_config, parse_config
@@ -62,8 +63,8 @@ def receipt_of(stage):
     return f"{RESULTS}/{folder_of(stage)}/{RECEIPT}"
 
 
-def log_of(stage):
-    return f"{RESULTS}/{STORE}/logs/{stage}-{'' if stage in SHARED_STAGES else '{dataset}-'}{{key}}.log"
+def log_of(stage, step=None):
+    return f"{RESULTS}/{STORE}/logs/{step or stage}-{'' if stage in SHARED_STAGES else '{dataset}-'}{{key}}.log"
 
 
 def job_of(stage):
@@ -113,7 +114,17 @@ def report_command(wildcards, output):
     return prepad("report", f"--output={output[0]}", "--", f"{RESULTS}/{wildcards.dataset}")
 
 
+def run_job(job, threads, log, downloads=()):
+    # Another workflow's process is not ours to configure.
+    if IS_MODULE or not job.is_light():
+        command = [*job.command(), str(threads), *log, *downloads]
+        shell("{command:q}")
+    elif not job.run_here(threads, log[0], list(downloads)):
+        shell("exit 1")  # Snakemake would add a traceback to an exception of ours.
+
+
 def start():
+    configure_libraries()
     outcome.forget_logs(SCHEDULE)
     # The limiter's timer would hold up the exit by a second, and no setting turns it off.
     if workflow.local_exec and hasattr(workflow.scheduler, "job_rate_limiter"):

@@ -15,12 +15,11 @@ rule count_tokens:
         mem_mb=ask("counts", "mem_mb"),
         runtime=ask("counts", "runtime_minutes"),
     params:
-        command=ask("counts", "command"),
-        label=ask("counts", "label"),
+        job=job_of("counts"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q} {input.downloads:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log, input.downloads)
 
 
 rule fit_vocabulary:
@@ -36,12 +35,11 @@ rule fit_vocabulary:
         mem_mb=ask("vocabularies", "mem_mb"),
         runtime=ask("vocabularies", "runtime_minutes"),
     params:
-        command=ask("vocabularies", "command"),
-        label=ask("vocabularies", "label"),
+        job=job_of("vocabularies"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log)
 
 
 rule tokenize:
@@ -58,12 +56,11 @@ rule tokenize:
         mem_mb=ask("tokens", "mem_mb"),
         runtime=ask("tokens", "runtime_minutes"),
     params:
-        command=ask("tokens", "command"),
-        label=ask("tokens", "label"),
+        job=job_of("tokens"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q} {input.downloads:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log, input.downloads)
 
 
 rule shape_info:
@@ -79,12 +76,11 @@ rule shape_info:
         mem_mb=ask("shapes", "mem_mb"),
         runtime=ask("shapes", "runtime_minutes"),
     params:
-        command=ask("shapes", "command"),
-        label=ask("shapes", "label"),
+        job=job_of("shapes"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log)
 
 
 rule plan_batches:
@@ -100,9 +96,8 @@ rule plan_batches:
         mem_mb=ask("plans", "mem_mb"),
         runtime=ask("plans", "runtime_minutes"),
     params:
-        command=ask("plans", "command"),
-        label=ask("plans", "label"),
+        job=job_of("plans"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log)

@@ -14,9 +14,8 @@ rule write_shards:
         mem_mb=ask("shards", "mem_mb"),
         runtime=ask("shards", "runtime_minutes"),
     params:
-        command=ask("shards", "command"),
-        label=ask("shards", "label"),
+        job=job_of("shards"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log)

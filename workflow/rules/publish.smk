@@ -16,12 +16,11 @@ rule publish:
         mem_mb=ask("published", "mem_mb"),
         runtime=ask("published", "runtime_minutes"),
     params:
-        command=ask("published", "command"),
-        label=ask("published", "label"),
+        job=job_of("published"),
     message:
-        "{params.label}"
-    shell:
-        "{params.command:q} {threads} {log:q}"
+        "{params.job}"
+    run:
+        run_job(params.job, threads, log)
 
 
 rule upload:
@@ -31,7 +30,7 @@ rule upload:
     output:
         touch(receipt_of("published").replace(RECEIPT, UPLOADED)),
     log:
-        log_of("published").replace("/published-", "/upload-"),
+        log_of("published", "upload"),
     localrule: True
     threads: 1
     resources:
@@ -41,8 +40,8 @@ rule upload:
         command=upload_command,
     message:
         "{wildcards.dataset}: upload"
-    shell:
-        "{params.command:q} | tee {log:q}"
+    run:
+        shell("{params.command:q} | tee {log:q}")
 
 
 rule report_page:
@@ -52,7 +51,7 @@ rule report_page:
     output:
         report(receipt_of("published").replace(RECEIPT, REPORT), category="Datasets", labels={"dataset": "{dataset}"}),
     log:
-        log_of("published").replace("/published-", "/report-"),
+        log_of("published", "report"),
     localrule: True
     threads: 1
     resources:
@@ -62,5 +61,5 @@ rule report_page:
         command=report_command,
     message:
         "{wildcards.dataset}: report"
-    shell:
-        "{params.command:q} > {log:q}"
+    run:
+        shell("{params.command:q} > {log:q}")

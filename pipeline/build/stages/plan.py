@@ -106,7 +106,9 @@ def _packed_weights(workspace: Workspace, info: ShapesInfo, packs: Packs, detail
         store = TokenStore(workspace.artifacts.results, info.parts)
         for start in range(0, len(examples), _SEGMENTS_AT_ONCE):
             some = slice(start, start + _SEGMENTS_AT_ONCE)
-            supervised[some] = store.gather(flags, examples[some], starts[some] + 1, lengths[some] - 1).row_sums()
+            supervised[some] = (
+                store.gather(flags, examples[some], starts[some] + 1, lengths[some] - 1).in_order().row_sums()
+            )
     elif flags:
         supervised = details[examples, 0]
     return np.stack([Ragged(counts, packs.offsets).row_sums() for counts in (starts == 0, supervised)], 1)

@@ -12,3 +12,4 @@ ignore-incomplete: true
 drop-metadata: true
 nolock: true
 scheduler: greedy
+force-use-threads: true
