@@ -142,7 +142,7 @@ def test_a_template_that_hides_the_replies_or_leaves_the_sandbox_is_refused(chat
 
 def test_a_bad_conversation_is_an_error_or_is_skipped(project, chat):
     rows = [exchange("a", "b"), [{"from": "robot", "value": "x"}], "text", exchange("\ud83d", "b")]
-    with pytest.raises(PrepadError, match="line 2: .*unknown role 'robot'"):
+    with pytest.raises(PrepadError, match=r"line 2: .*unknown role 'robot'"):
         chat(rows)
     chat(rows, settings={"on_bad_row": "skip"})
     assert [line for line, _ in project.rejects()] == [2, 3, 4]

@@ -22,7 +22,7 @@ def test_numbers_and_their_spellings_are_one_class_and_sort_by_value(project):
 
 def test_listed_classes_keep_their_order_and_no_other_is_allowed(project):
     assert with_values(project, {"type": "label", "classes": ["yes", "no"]}, ["no", "yes"]) == [1, 0]
-    with pytest.raises(PrepadError, match="line 2: y has the class 'ye'.*Did you mean 'yes'"):
+    with pytest.raises(PrepadError, match=r"line 2: y has the class 'ye'.*Did you mean 'yes'"):
         with_values(project, {"type": "label", "classes": ["yes", "no"]}, ["no", "ye"])
 
 

@@ -196,7 +196,7 @@ def test_a_batch_acts_as_a_mapping_of_tensors(project):
     )
     assert batch.to("meta", torch.float16).y.dtype == torch.int64 and batch.to(device="meta").y.is_meta
     assert next(iter(project.loader(device="meta"))).text_ids.is_meta
-    with pytest.raises(AttributeError, match="which has: .*text_ids"):
+    with pytest.raises(AttributeError, match=r"which has: .*text_ids"):
         _ = batch.ids
     with pytest.raises(PrepadError, match="Did you mean 'train'"):
         project.loader("trian")

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from contextlib import suppress
 
 import boto3
 import pytest
@@ -101,14 +102,19 @@ def test_a_truncated_or_damaged_object_is_refused(uploaded, bucket, damage, monk
         list(ShardLoader(URL))
 
 
+def cached_bytes(folder):
+    sizes = []
+    for path in list(folder.glob("*/[!.]*")):
+        with suppress(FileNotFoundError):  # It has just been evicted.
+            sizes.append(path.stat().st_size)
+    return sum(sizes)
+
+
 def test_a_small_cache_stays_bounded_and_fetches_each_shard_once_an_epoch(uploaded, bucket):
     shards = uploaded.manifest["splits"]["train"]["shards"]
     limit = sum(shard["bytes"] for shard in shards) * 0.7
     loader, seen = ShardLoader(URL, cache_dir="small", cache_gb=limit / 1e9), []
     for batch in loader:
         seen += batch.row.tolist()
-        assert (
-            sum(path.stat().st_size for path in (uploaded.root / "small").glob("*/[!.]*") if path.exists())
-            <= limit * 1.1
-        )
+        assert cached_bytes(uploaded.root / "small") <= limit * 1.1
     assert sorted(seen) == list(range(6000)) and list(bucket.shard_downloads().values()) == [1] * len(shards)

@@ -174,7 +174,7 @@ def test_a_raw_file_that_changes_during_the_build_is_not_stored_under_the_old_ke
         "import os\ndef f(rows):\n    if os.path.exists('now'): open('train.txt', 'a').write('b')\n    return rows",
     )
     project.write("now", "")
-    with pytest.raises(PrepadError, match="train.txt changed while it was being read"):
+    with pytest.raises(PrepadError, match=r"train.txt changed while it was being read"):
         project.build(project.write("train.txt", ["a"]), transform="hook.py:f")
     os.unlink("now")
     project.write("train.txt", ["a"])

@@ -66,10 +66,15 @@ def series(title: str, values: np.ndarray, x_label: str, y_label: str) -> str:
 
 
 def scatter(title: str, points: np.ndarray, x_label: str, y_label: str) -> str:
-    sample = np.unique(points[:: len(points) // 4000 + 1], axis=0)
-    marks = f'<path class="dots" d="{"".join(f"M{x} {y}h0" for x, y in sample.tolist())}"/>'
+    """One dot for each cell of a fine grid that holds any point, so that outliers stay in sight."""
     x_top, y_top = np.maximum(points.max(0), 1).tolist()
-    return _plot(title, marks, x_top, y_top, x_label, y_label)
+    grid = np.minimum([x_top, y_top], [120, 60])
+    cell = np.array([x_top, y_top]) / grid
+    cells = np.zeros(grid + 1, bool)
+    cells[tuple(np.rint(points / cell).astype(int).T)] = True
+    corners, (width, height) = (np.argwhere(cells) - 0.4) * cell, 0.8 * cell
+    dots = "".join(f"M{x:.4g} {y:.4g}h{width:.4g}v{height:.4g}h{-width:.4g}z" for x, y in corners.tolist())
+    return _plot(title, f'<path class="data" d="{dots}"/>', x_top, y_top, x_label, y_label)
 
 
 def mask_picture(title: str, lengths: np.ndarray, width: int, *, left: bool) -> str:

@@ -31,7 +31,6 @@ dt{font-size:12px;margin:0}dd{margin:0;font-size:19px;font-weight:600}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(390px,100%),1fr));gap:14px}
 figure{margin:0}figcaption{font-weight:600}svg text{font-size:10px;fill:var(--soft)}
 .grid{stroke:var(--line)}.data{fill:var(--data)}.padding{fill:var(--pad)}
-.dots{stroke:var(--data);stroke-width:3;stroke-linecap:round;opacity:.5;vector-effect:non-scaling-stroke}
 pre{background:var(--card);padding:10px;border-radius:6px;white-space:pre-wrap;overflow-wrap:anywhere;font-size:13px}
 td,th{text-align:left;padding:2px 16px 2px 0;vertical-align:top;overflow-wrap:anywhere}
 """

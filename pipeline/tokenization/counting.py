@@ -62,12 +62,13 @@ class CountWriter:
                 self.flush()
 
     def _is_over(self, share: float) -> bool:
-        return sum(len(table) + table.nbytes // 64 for table in self._tables) > share * _MERGE_ROWS
+        return sum(len(table) + table.nbytes // 16 for table in self._tables) > share * _MERGE_ROWS
 
     def flush(self) -> None:
         table, self._tables = summed(self._tables), []
-        buckets = utf8_of(table["token"].combine_chunks()).row_sums() % _BUCKETS
-        order = np.argsort(buckets.astype(np.uint8), kind="stable")
+        utf8 = utf8_of(table["token"].combine_chunks())
+        buckets = np.add.reduceat(utf8.values, utf8.offsets[:-1], dtype=np.uint8) % _BUCKETS
+        order = np.argsort(buckets, kind="stable")
         batch = pa.record_batch([column.combine_chunks() for column in table.take(to_arrow(order))], schema=SCHEMA)
         bounds = np.searchsorted(buckets[order], np.arange(_BUCKETS + 1))
         self.files.append(f"counts-{len(self.files)}.arrow")

@@ -12,15 +12,18 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from pipeline.config.fields import Bpe, Char, Counted, Trained, Unigram, WordPiece
 from pipeline.errors import ConfigError, InputError
+from pipeline.ragged import to_arrow
 from pipeline.tokenization.counting import merged_counts, most_frequent
 from pipeline.tokenization.cuts import ESCAPE_SPECIALS
 from pipeline.tokenization.encoder import special_tokens
 
 TRAINING_BYTES = 32 << 20  # Subword trainers see a sample of at most this much text.
+DISTINCT_BYTES = 6 << 20
 FULL_ALPHABET_FROM = 1000
 Sample = list[tuple[str, int]]
 
@@ -31,7 +34,7 @@ def fit(settings: Counted | Trained, counts: Sequence[Path]) -> bytes:
         raise ConfigError(f"vocab_size must be more than the {len(specials)} special tokens.")
     if isinstance(settings, Counted):
         return _fit_counted(settings, counts, specials)
-    sample = _sample(counts)
+    sample = _sample(counts, 0.5 if isinstance(settings, Unigram) else 1)
     if not any(piece.strip() for piece, _ in sample):
         raise InputError("The training split has no text to fit a vocabulary on.")
     train = {Bpe: _train_bpe, Unigram: _train_unigram, WordPiece: _train_wordpiece}[type(settings)]
@@ -62,19 +65,23 @@ def _fit_counted(settings: Counted, counts: Sequence[Path], specials: list[str])
     return msgspec.json.encode(saved)
 
 
-def _sample(counts: Sequence[Path]) -> Sample:
+def _thinned(table: pa.Table, share: float) -> pa.Table:
     """Scale the counts down evenly. Rounding is carried along, so rare pieces keep their share."""
-    import pyarrow.compute as pc
+    scaled = np.diff(np.floor(np.cumsum(table["count"].to_numpy()) * share), prepend=0).astype(np.int64)
+    return table.set_column(1, "count", to_arrow(scaled)).filter(to_arrow(scaled > 0))
 
-    total = sum(np.dot(pc.binary_length(t["token"]).to_numpy(), t["count"].to_numpy()) for t in merged_counts(counts))
-    share = min(1.0, TRAINING_BYTES / max(int(total), 1))
-    sample: Sample = []
-    for table in merged_counts(counts):
-        table = table.sort_by("token")
-        scaled = np.diff(np.floor(np.cumsum(table["count"].to_numpy()) * share), prepend=0).astype(np.int64)
-        tokens = table["token"].filter(pa.array(scaled > 0)).to_pylist()
-        sample += zip(tokens, scaled[scaled > 0].tolist(), strict=True)
-    return sample
+
+def _sample(counts: Sequence[Path], scale: float) -> Sample:
+    def tables() -> Iterator[pa.Table]:
+        return (t.set_column(0, "token", pc.utf8_slice_codeunits(t["token"], 0, 4096)) for t in merged_counts(counts))
+
+    total = sum(np.dot(pc.binary_length(table["token"]).to_numpy(), table["count"].to_numpy()) for table in tables())
+    share = min(1.0, scale * TRAINING_BYTES / max(int(total), 1))
+    sample = pa.concat_tables(_thinned(table.sort_by("token"), share) for table in tables())
+    # A trainer's memory follows the distinct text, which in a script without spaces is nearly all of it.
+    while (pc.sum(pc.binary_length(sample["token"])).as_py() or 0) > scale * DISTINCT_BYTES:
+        sample = _thinned(sample, 0.8)
+    return list(zip(sample["token"].to_pylist(), sample["count"].to_pylist(), strict=True))
 
 
 def _pretokenized(tokenizer: Tokenizer, sample: Sample) -> dict[str, int]:
@@ -155,6 +162,7 @@ def _train_unigram(settings: Trained, sample: Sample, specials: list[str]) -> To
         remove_extra_whitespaces=False,
         bos_id=-1,
         eos_id=-1,
+        seed_sentencepiece_size=max(100_000, 10 * settings.vocab_size),
         num_threads=1,
         minloglevel=2,
     )
