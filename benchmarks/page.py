@@ -1,13 +1,140 @@
+"""results.json holds the figures. The tables and the chart in docs/ are drawn from it."""
+
 import json
+import math
+import re
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
+DOCS = Path(__file__).parents[1] / "docs"
+CHARTED = re.compile(
+    r"build: (GPT-2|BERT, prose|T5, prose|word|Chinese, XLM|1,000|tagging|chat|log-mel)|load: (arrow|speech)|train"
+)
+
+
+def read():
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
 def record(name, result):
-    r = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    RESULTS.write_text(json.dumps(r | {name: result}))
+    rounded = json.loads(json.dumps(read() | {name: result}), parse_float=lambda text: float(f"{float(text):.6g}"))
+    RESULTS.write_text(
+        "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items()) + "\n}\n"
+    )
+
+
+def number(value):
+    return (
+        f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    )
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join(
+        "| " + " | ".join(cell if isinstance(cell, str) else number(cell) for cell in line) + " |\n" for line in lines
+    )
+
+
+def ratios(results, prefix):
+    for name, result in results.items():
+        for peer, theirs in result["peers"].items() if re.match(prefix, name) else ():
+            ours = result["prepad"]
+            yield name.split(": ", 1)[1], ours, peer, theirs, theirs / ours if result["unit"] == "s" else ours / theirs
+
+
+def comparison(results, prefix, unit):
+    rows = [(*row, f"**{ratio:.1f}x**" if ratio >= 2 else f"{ratio:.1f}x") for *row, ratio in ratios(results, prefix)]
+    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
+
+
+def tables(results):
+    strategies, small = results["cost: strategies, prose"], results["cost: strategies, small"]
+    commands = results["cost: commands, small"], results["cost: commands, prose"]
+    training, planner = results["train: multi30k, an epoch"], results["cost: planner"]
+    seconds = {
+        "frozen": training["prepad"],
+        "regroup": training["regroup_seconds"],
+        "random": max(training["peers"].values()),
+    }
+    stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
+    return {
+        "builds": comparison(results, "build", "s"),
+        "loading": comparison(results, "load", "M/s"),
+        "training": table(
+            ["batches", "an epoch, s", "validation loss, seeds 0 to 2", "mean"],
+            [
+                (kind, seconds[kind], ", ".join(f"{loss:.3f}" for loss in own), f"{sum(own) / len(own):.3f}")
+                for kind, own in training["losses"].items()
+            ],
+        ),
+        "strategies": table(
+            [
+                "lazy, cache",
+                "build, s",
+                "opening, s",
+                "first epoch, M/s",
+                "later epochs, M/s",
+                "disk, MB",
+                "1,000 rows: build + opening, s",
+            ],
+            [(name, *row.values(), small[name]["build s"] + small[name]["open s"]) for name, row in strategies.items()],
+        ),
+        "rebuilds": table(
+            ["run", "s"],
+            [*results["cost: rebuilds"].items(), *((f"cold, {k}", v) for k, v in results["scale: many files"].items())],
+        ),
+        "commands": table(
+            ["prepad ...", "1,000 rows, s", "prose, s"],
+            [(f"`{name}`", commands[0][name], commands[1][name]) for name in commands[0]],
+        ),
+        "planner": table(
+            ["measure", "result"],
+            [(name, f"{value:.3%}" if re.search("padding|fill", name) else value) for name, value in planner.items()],
+        ),
+        "scale": table(
+            ["build", "s", "rows", "tokens", *(f"{stage}, MB" for stage in stages), "verify, s"],
+            [
+                (
+                    name.removeprefix("scale: "),
+                    row["s"],
+                    row["rows"],
+                    row["tokens"],
+                    *(row["peak_mb"].get(stage, "") for stage in stages),
+                    row["verify s"],
+                )
+                for name, row in results.items()
+                if name.startswith("scale: ") and "rows" in row
+            ],
+        ),
+    }
+
+
+def chart(results):
+    rows = list(ratios(results, CHARTED))
+    height, origin, per_doubling = 20 * len(rows) + 40, 470, 48
+    body = f'<rect width="820" height="{height}" fill="white"/>'
+    for power in range(-1, 7):
+        x = origin + power * per_doubling
+        body += f'<path d="M{x} 22V{height}" stroke="{"#ddd" if power else "#333"}"/><text x="{x}" y="15" text-anchor="middle">{2.0**power:g}x</text>'
+    for place, (name, _, peer, _, ratio) in enumerate(rows):
+        y, length = 30 + 20 * place, math.log2(ratio) * per_doubling
+        body += f'<text x="{origin - 62}" y="{y + 11}" text-anchor="end">{name} / {peer}</text>'
+        body += f'<path d="M{origin} {y}h{length:.0f}v14H{origin}z" fill="{"#2f6fb3" if ratio >= 1 else "#d9772b"}"/>'
+        body += f'<text x="{origin + max(length, 0) + 5:.0f}" y="{y + 11}">{ratio:.1f}x</text>\n'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" font-family="sans-serif" font-size="12">{body}</svg>\n'
+
+
+def filled(page, drawn):
+    """A page with each `<!-- table: name -->` block drawn again."""
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", lambda m: m[1] + drawn[m[2]] + m[3], page, flags=re.DOTALL
+    )
 
 
 def update():
-    pass
+    results = read()
+    drawn = tables(results)
+    for path in DOCS.glob("*.md"):
+        path.write_text(filled(path.read_text(), drawn))
+    (DOCS / "benchmarks.svg").write_text(chart(results))

@@ -1,5 +1,6 @@
 """`max_shapes`: choose the few batch shapes that waste least, filler rows included."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from pipeline.batching.bounds import Bounds
 from pipeline.batching.ordering import descending
 from pipeline.errors import ConfigError
-from pipeline.ragged import run_offsets
+from pipeline.ragged import narrowed, run_offsets
 
 _MAX_BORDERS = 1024
 
@@ -22,11 +23,10 @@ def batch_layout(counts: np.ndarray, widths: np.ndarray, bounds: Bounds) -> tupl
 def choose_buckets(shapes: np.ndarray, bounds: Bounds, limit: int) -> list[np.ndarray]:
     """Groups of rows that will each share one shape, widest first."""
     chooser = _Chooser(shapes, bounds)
-    everything = np.arange(len(shapes))
-    candidates = [chooser.along(everything, axis, limit) for axis in range(shapes.shape[1])]
-    if shapes.shape[1] > 1:
-        candidates.append(chooser.by_halving(everything, limit))
-    best = min(candidates, key=chooser.total_cost)
+    everything = narrowed(np.arange(len(shapes)))
+    ways = [partial(chooser.along, axis=axis) for axis in range(shapes.shape[1])]
+    ways += [partial(chooser.by_halving)] * (shapes.shape[1] > 1)
+    best = min((way(everything, limit=limit) for way in ways), key=chooser.total_cost)
     if not np.isfinite(chooser.total_cost(best)):
         raise ConfigError(f"batching.max_shapes: no {limit} shapes hold all rows within the bounds. Raise it, or them.")
     return sorted(best, key=lambda rows: -shapes[rows, 0].max())

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.batching.ordering import ascending, descending, hashed_order
-from pipeline.ragged import offsets_of, positions_within, run_offsets
+from pipeline.ragged import narrowed, offsets_of, positions_within, run_offsets
 
 
 @dataclass(frozen=True)
@@ -19,31 +19,42 @@ class Packs:
         return len(self.offsets) - 1
 
 
+def _empty_segments(count: int, examples: int) -> np.ndarray:
+    return np.empty((count, 3), np.int32 if examples < 2**31 else np.int64)
+
+
 def concatenate(lengths: np.ndarray, length: int) -> Packs:
     """One stream in source order, cut every `length` tokens."""
-    ends = offsets_of(lengths)
-    counts = np.where(lengths > 0, (ends[1:] - 1) // length - ends[:-1] // length + 1, 0)
-    examples = np.repeat(np.arange(len(lengths)), counts)
-    rows = ends[examples] // length + positions_within(counts)
-    starts = np.maximum(rows * length, ends[examples])
-    segments = np.stack([examples, starts - ends[examples], np.diff(starts, append=ends[-1])], 1)
-    return Packs(segments, run_offsets(rows))
+    begins = offsets_of(lengths)
+    row_starts = np.arange(0, begins[-1], length)
+    places = begins.searchsorted(row_starts)
+    inside = begins[places] != row_starts
+    starts = np.insert(begins, places[inside], row_starts[inside])
+    starts = starts[:-1][starts[1:] > starts[:-1]]
+    segments = _empty_segments(len(starts), len(lengths))
+    segments[:, 0] = begins.searchsorted(starts, "right")
+    segments[:, 0] -= 1
+    np.subtract(starts, begins[segments[:, 0]], out=segments[:, 1], casting="unsafe")
+    np.subtract(starts[1:], starts[:-1], out=segments[:-1, 2], casting="unsafe")
+    segments[-1:, 2] = begins[-1] - starts[-1:]
+    return Packs(segments, np.append(starts.searchsorted(row_starts), len(starts)))
 
 
 def best_fit(lengths: np.ndarray, length: int, seed: int = 0) -> Packs:
     """Best-fit decreasing. An example over `length` goes in as full rows and a remainder."""
-    examples = hashed_order(len(lengths), seed)
-    sizes, starts = lengths[examples], np.zeros(len(lengths), np.int64)
-    if sizes.max(initial=0) > length:
-        counts = -(-sizes // length)
-        examples, starts = np.repeat(examples, counts), positions_within(counts) * length
-        sizes = np.minimum(lengths[examples] - starts, length)
-    order = descending(sizes)
-    order = order[: np.count_nonzero(sizes)]
-    rows = _assign(sizes[order], length)
-    by_row = ascending(rows)
-    order = order[by_row]
-    return Packs(np.stack([examples[order], starts[order], sizes[order]], 1), run_offsets(rows[by_row]))
+    long = np.flatnonzero(lengths > length)
+    full_rows = (lengths[long] - 1) // length
+    segments = _empty_segments(len(lengths) + int(full_rows.sum()), len(lengths))
+    last, full = segments[: len(lengths)], segments[len(lengths) :]
+    full[:, 0], full[:, 1], full[:, 2] = np.repeat(long, full_rows), positions_within(full_rows) * length, length
+    last[:, 0] = hashed_order(len(lengths), seed)
+    last[:, 2] = lengths[last[:, 0]]
+    last[:, 1] = np.maximum(last[:, 2] - 1, 0) // length * length
+    last[:, 2] -= last[:, 1]
+    del last, full
+    segments = segments[descending(segments[:, 2])[: np.count_nonzero(segments[:, 2])]]
+    rows = narrowed(_assign(segments[:, 2], length))
+    return Packs(segments[ascending(rows)], offsets_of(np.bincount(rows)))
 
 
 def _assign(sizes: np.ndarray, length: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from pipeline.batching.packing import Packs, best_fit, concatenate
 from pipeline.batching.planner import Plan, make_plan, rounded_up
 from pipeline.config import Batching
 from pipeline.layout import ArraySpec, Layout
-from pipeline.ragged import offsets_of
+from pipeline.ragged import narrowed, offsets_of
 from pipeline.shards.manifest import SequenceStatistics
 
 # A shard's rows are scattered over the tokens. To keep a writer's reads long and cached, a large split is dealt in
@@ -105,7 +105,7 @@ def _pack(
     lengths: np.ndarray, batching: Batching, excluded: np.ndarray, pools: np.ndarray | None
 ) -> tuple[Packs, np.ndarray | None]:
     assert batching.pack is not None
-    lengths = lengths.astype(np.int64)
+    lengths = lengths.copy()
     lengths[excluded] = 0
     if batching.pack.mode == "concat":
         packs = concatenate(lengths, batching.pack.length)
@@ -115,8 +115,7 @@ def _pack(
         segments, counts = [], []
         for examples in np.split(np.argsort(pools, kind="stable"), np.cumsum(np.bincount(pools))[:-1]):
             own = best_fit(lengths[examples], batching.pack.length, batching.seed)
-            own.segments[:, 0] = examples[own.segments[:, 0]]
-            segments.append(own.segments)
+            segments.append(np.column_stack([narrowed(examples)[own.segments[:, 0]], own.segments[:, 1:]]))
             counts.append(np.diff(own.offsets))
         packs = Packs(np.concatenate(segments), offsets_of(np.concatenate(counts)))
     return packs, None if pools is None else pools[packs.segments[packs.offsets[:-1], 0]]

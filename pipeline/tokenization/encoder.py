@@ -17,6 +17,7 @@ from pipeline.ragged import Ragged
 from pipeline.tokenization.byte_level import ByteLevelEngine, is_plain_byte_level
 from pipeline.tokenization.counting import words_of
 from pipeline.tokenization.cuts import Cuts, find_cuts
+from pipeline.tokenization.marked_words import MarkedWords, word_mark
 from pipeline.tokenization.piece_cache import Encode, PieceCache
 from pipeline.tokenization.pretrained import MODEL, SENTENCEPIECE
 from pipeline.tokenization.reference import Frame, SentencePieceReference, open_reference
@@ -44,7 +45,11 @@ class Encoder:
             self._cached = self._characters if isinstance(settings, Char) else PieceCache(self.cuts, self._words)
         elif not isinstance(self.reference, SentencePieceReference):
             self.cuts = find_cuts(self.reference.tokenizer)
-            self._cached = PieceCache(self.cuts, self.reference.encode) if self.cuts else self._cached
+            if self.cuts:
+                mark = word_mark(self.reference.tokenizer)
+                self._cached = PieceCache(
+                    self.cuts, MarkedWords(self.reference, mark) if mark else self.reference.encode
+                )
             self._is_byte_level = is_plain_byte_level(self.reference.tokenizer)
 
     def encode(self, texts: pa.Array) -> Ragged:
