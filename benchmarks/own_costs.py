@@ -103,10 +103,11 @@ def many_files():
 
 def _memory_cap(megabytes):
     """A command prefix that counts the page cache too. It needs root and cgroups."""
-    v1 = Path("/sys/fs/cgroup/memory")
-    group = (v1 if v1.exists() else v1.parent) / "prepad-benchmark"
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    parent, limit = ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
+    group = Path("/sys/fs/cgroup", parent, "prepad-benchmark")  # inside this process's own, whose limits still hold
     group.mkdir(exist_ok=True)
-    (group / ("memory.limit_in_bytes" if v1.exists() else "memory.max")).write_text(str(megabytes * 10**6))
+    (group / limit).write_text(str(megabytes * 10**6))
     return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"], group
 
 

@@ -1,0 +1,53 @@
+"""docs/config.md, drawn from the config model. `python -m tests.config_reference` writes it."""
+
+import json
+from pathlib import Path
+from typing import get_args, get_origin
+
+import msgspec
+
+from pipeline.config import fields, model
+from pipeline.config.parsing import alternatives, choices
+
+PAGE = Path(__file__).parents[1] / "docs" / "config.md"
+INTRODUCTION = """# Config reference
+
+Paths are relative to the working directory. An unknown key or a bad value stops the run before any job, with the key's
+path and the nearest valid name. This page is drawn from the model in `pipeline/config/`.
+"""
+SHARED = {
+    fields.FieldSettings: "Every field",
+    fields.SequenceSettings: "Every sequence field: text, document, chat, audio and array",
+}
+TYPE_NAMES = {int: "integer", float: "number", str: "string", bool: "true or false", list: "list", dict: "mapping"}
+
+
+def row(field):
+    description = next(each.description for each in get_args(field.type)[1:] if each.description)
+    members = [get_origin(member) or member for member in alternatives(field.type) if member is not type(None)]
+    names = [f"`{name}`" for name in choices(field.type)] or dict.fromkeys(TYPE_NAMES.get(each, "mapping") for each in members)
+    default = None if field.default is msgspec.NODEFAULT else msgspec.to_builtins(field.default)
+    default = default.get("kind") if isinstance(default, dict) else default
+    shown = "required" if field.required else "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    return f"| `{field.name}` | {', '.join(names)} | {shown} | {description} |\n"
+
+
+def section(title, struct, level=2):
+    inherited = {name for base in SHARED if base is not struct and issubclass(struct, base) for name in base.__struct_fields__}
+    rows = "".join(row(field) for field in msgspec.structs.fields(struct) if field.name not in inherited)
+    about = f"{struct.__doc__}\n\n" if struct.__doc__ else ""
+    return f"\n{'#' * level} {title}\n\n{about}| key | takes | default | |\n| --- | --- | --- | --- |\n{rows}"
+
+
+def page():
+    tops = {"Top level": model.Config, "A dataset": model.Dataset, "read": model.Read, "batching": model.Batching}
+    tops |= {"batching.pack": model.Pack, "shards": model.Shards}
+    text = INTRODUCTION + "".join(section(title, struct) for title, struct in tops.items())
+    text += "\n## Fields\n" + "".join(section(title, struct, 3) for struct, title in SHARED.items())
+    text += "".join(section(f"type: {fields.tag_of(each)}", each, 3) for each in get_args(fields.Field))
+    text += section("ctc, of a text field", fields.Ctc, 3) + "\n## Tokenizers\n"
+    return text + "".join(section(f"kind: {fields.tag_of(each)}", each, 3) for each in get_args(fields.Tokenizer))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
