@@ -104,7 +104,9 @@ def many_files():
 def _memory_cap(megabytes):
     """A command prefix that counts the page cache too. It needs root and cgroups."""
     own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    parent, limit = ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
+    parent, limit = (
+        ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
+    )
     group = Path("/sys/fs/cgroup", parent, "prepad-benchmark")  # inside this process's own, whose limits still hold
     group.mkdir(exist_ok=True)
     (group / limit).write_text(str(megabytes * 10**6))

@@ -48,6 +48,16 @@ def comparison(results, prefix, unit):
     return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
 
 
+def headline(results):
+    rows = [
+        (f"{kind}: {name}", f"{number(ours)} {unit}", f"{peer}: {number(theirs)} {unit}", f"{ratio:.1f}x")
+        for kind, unit, which in (("build", "s", "(GPT-2|chat|log-mel)"), ("load", "M tokens/s", "arrow"))
+        for name, ours, peer, theirs, ratio in ratios(results, f"{kind}: {which}")
+        if peer != "datatrove"
+    ]
+    return table(["work", "prepad", "peer", "faster by"], rows)
+
+
 def tables(results):
     strategies, small = results["cost: strategies, prose"], results["cost: strategies, small"]
     commands = results["cost: commands, small"], results["cost: commands, prose"]
@@ -59,6 +69,7 @@ def tables(results):
     }
     stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
     return {
+        "headline": headline(results),
         "builds": comparison(results, "build", "s"),
         "loading": comparison(results, "load", "M/s"),
         "training": table(
@@ -116,13 +127,15 @@ def chart(results):
     body = f'<rect width="820" height="{height}" fill="white"/>'
     for power in range(-1, 7):
         x = origin + power * per_doubling
-        body += f'<path d="M{x} 22V{height}" stroke="{"#ddd" if power else "#333"}"/><text x="{x}" y="15" text-anchor="middle">{2.0**power:g}x</text>'
+        body += f'<path d="M{x} 22V{height}" stroke="{"#ddd" if power else "#333"}"/>'
+        body += f'<text x="{x}" y="15" text-anchor="middle">{2.0**power:g}x</text>'
     for place, (name, _, peer, _, ratio) in enumerate(rows):
         y, length = 30 + 20 * place, math.log2(ratio) * per_doubling
         body += f'<text x="{origin - 62}" y="{y + 11}" text-anchor="end">{name} / {peer}</text>'
         body += f'<path d="M{origin} {y}h{length:.0f}v14H{origin}z" fill="{"#2f6fb3" if ratio >= 1 else "#d9772b"}"/>'
         body += f'<text x="{origin + max(length, 0) + 5:.0f}" y="{y + 11}">{ratio:.1f}x</text>\n'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" font-family="sans-serif" font-size="12">{body}</svg>\n'
+    style = 'font-family="sans-serif" font-size="12"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" {style}>{body}</svg>\n'
 
 
 def filled(page, drawn):
@@ -135,6 +148,6 @@ def filled(page, drawn):
 def update():
     results = read()
     drawn = tables(results)
-    for path in DOCS.glob("*.md"):
+    for path in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         path.write_text(filled(path.read_text(), drawn))
     (DOCS / "benchmarks.svg").write_text(chart(results))

@@ -25,15 +25,25 @@ TYPE_NAMES = {int: "integer", float: "number", str: "string", bool: "true or fal
 def row(field):
     description = next(each.description for each in get_args(field.type)[1:] if each.description)
     members = [get_origin(member) or member for member in alternatives(field.type) if member is not type(None)]
-    names = [f"`{name}`" for name in choices(field.type)] or dict.fromkeys(TYPE_NAMES.get(each, "mapping") for each in members)
+    names = [f"`{name}`" for name in choices(field.type)] or dict.fromkeys(
+        TYPE_NAMES.get(each, "mapping") for each in members
+    )
     default = None if field.default is msgspec.NODEFAULT else msgspec.to_builtins(field.default)
     default = default.get("kind") if isinstance(default, dict) else default
-    shown = "required" if field.required else "" if default is None else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    shown = (
+        "required"
+        if field.required
+        else ""
+        if default is None
+        else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    )
     return f"| `{field.name}` | {', '.join(names)} | {shown} | {description} |\n"
 
 
 def section(title, struct, level=2):
-    inherited = {name for base in SHARED if base is not struct and issubclass(struct, base) for name in base.__struct_fields__}
+    inherited = {
+        name for base in SHARED if base is not struct and issubclass(struct, base) for name in base.__struct_fields__
+    }
     rows = "".join(row(field) for field in msgspec.structs.fields(struct) if field.name not in inherited)
     about = f"{struct.__doc__}\n\n" if struct.__doc__ else ""
     return f"\n{'#' * level} {title}\n\n{about}| key | takes | default | |\n| --- | --- | --- | --- |\n{rows}"

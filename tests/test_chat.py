@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -217,3 +218,19 @@ def test_the_loss_of_a_packed_batch_is_that_of_its_examples_one_by_one(project, 
         )
         total = sum(model(**feed(batch)).loss * batch.step_totals.tokens for batch in project.loader())
         torch.testing.assert_close(total, expected, rtol=1e-5, atol=0)
+
+
+def test_tool_calls_need_a_template_that_prints_them(project, chat, hub):
+    call = {"role": "assistant", "tool_calls": [{"function": "now"}]}
+    turns = [*exchange("time?"), call, {"role": "tool", "content": "12"}, {"role": "assistant", "content": "noon"}]
+    with pytest.raises(PrepadError, match="line 1: the conversation has tool calls, which this chat template does not"):
+        chat([turns])
+    strict = (
+        "{% for tool in tools %}{% endfor %}{% for m in messages %}"
+        "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
+    )
+    templates = [{"name": "default", "template": TRIMMING}, {"name": "tool_use", "template": strict + WITH_TOOLS}]
+    project.write("own/tokenizer_config.json", json.dumps({"chat_template": templates}))
+    shutil.copy(hub(SMOL), "own")
+    chat([{"chat": turns, "tools": [{"name": "now"}]}], tools="tools", tokenizer=pretrained("own"))
+    assert supervised(project) == ['<call>"now"</call><|im_end|>noon<|im_end|>']

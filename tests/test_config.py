@@ -28,6 +28,8 @@ TEXT = {"type": "text"}
         ({"rename": {"text_id": "x"}}, "rename.text_id: .*Did you mean 'text_ids'"),
         ({"splits": {"../up": "a"}}, "may hold only letters"),
         ({"splits": {"a": "a", "b": "b"}}, "split named `train`"),
+        ({"fields": {"a": TEXT | {"pad_value": 0.5}}}, "padded with an integer"),
+        ({"fields": {"a": {"type": "array", "pad_value": "-inf"}}}, "must be a finite number"),
         ({"holdout": {"a": 0.6, "b": 0.4}}, "less than 1"),
         ({"read": {"encoding": "utf9"}}, "not a text encoding"),
         ({"fields": {"a": TEXT, "b": TEXT}, "batching": {"pack": {"length": 8}}}, "exactly one field"),

@@ -43,7 +43,10 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", path.read_text()):
             assert (path.parent / target).exists(), (path.name, target)
             headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path.name, anchor)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                path.name,
+                anchor,
+            )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -208,3 +208,26 @@ def test_max_shapes_fills_last_batches_with_rows_that_carry_no_loss(project):
     compiled = []
     step = torch.compile(lambda ids: ids.sum(), backend=lambda graph, _: compiled.append(graph) or graph, dynamic=False)
     assert sum(step(batch.text_ids) for batch in batches) > 0 and len(compiled) == 3
+
+
+def test_max_joint_allows_for_a_split_without_targets(project):
+    splits = {"train": project.write("a.csv", "text,y\na,b\n"), "test": project.write("b.csv", "text\na\n")}
+    project.build(splits=splits, fields={"text": TEXT, "y": TEXT | {"optional": True}}, batching={"max_joint": 9})
+    assert project.texts(split="test") == ["a"] and project.cli("plan", "data", "--split", "test", "--json")
+
+
+def test_a_row_that_is_left_out_adds_no_class(project):
+    project.build(project.write("a.csv", "text,y\na,10\n ,n/a\nb,9\n"), {"text": TEXT, "y": {"type": "label"}})
+    assert project.manifest["fields"]["y"]["classes"] == ["9", "10"] and project.column("y") == [1, 0]
+
+
+def test_a_missing_optional_text_has_no_tokens_and_no_loss(project):
+    target = TEXT | {"optional": True, "bos": True, "eos": True, "labels": "teacher_forcing"}
+    project.build(project.write("a.jsonl", [{"text": "a", "y": "b"}, {"text": "a"}]), {"text": TEXT, "y": target})
+    assert project.column("y_ids") == [[2, 4, 3], []] and project.column("labels") == [[4, 3], [-100, -100]]
+
+
+def test_a_hook_sees_a_column_under_one_name_and_may_return_numpy_values(project):
+    project.write("hook.py", "import numpy\ndef f(rs): return [{'text': ' '.join(r), 'y': numpy.ones(2)} for r in rs]")
+    project.build(project.write("a.csv", "Text\na\n"), {"text": TEXT, "y": {"type": "number"}}, transform="hook.py:f")
+    assert project.texts() == ["text _row"] and project.column("y") == [[1, 1]]

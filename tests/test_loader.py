@@ -109,6 +109,7 @@ def test_two_steps_on_two_ranks_resume_on_four(project):
     seen = rows(batch for loader in loaders for batch in islice(loader, 2))
     assert loaders[0].state_dict() == loaders[1].state_dict()
     rest = [rows(loader) for loader in all_ranks(project, 4, loaders[0].state_dict())]
+    assert len(all_ranks(project, 1, loaders[0].state_dict())[0]) == 12
     assert list(map(len, rest)) == [2] * 4 and sorted(seen + [row for own in rest for row in own]) == list(range(12))
 
 
@@ -213,8 +214,8 @@ def test_a_mix_follows_its_weights_and_resumes(project):
 
     unbroken, broken, resumed = mix(), mix(), mix()
     batches = [*unbroken, *unbroken]
-    assert Counter(batch.source for batch in batches) == {"large": 60, "small": 20}
-    assert sorted(rows(batch for batch in batches if batch.source == "small")[:40]) == list(range(40))
+    assert Counter(batch.drawn_from for batch in batches) == {"large": 60, "small": 20}
+    assert sorted(rows(batch for batch in batches if batch.drawn_from == "small")[:40]) == list(range(40))
     head = list(islice(broken, 17))
     resumed.load_state_dict(broken.state_dict())
     assert as_lists([*head, *resumed, *resumed]) == as_lists(batches)

@@ -89,6 +89,9 @@ def test_a_remote_dataset_serves_the_local_batches_through_dropped_connections(u
     list(ShardLoader(URL))
     assert not bucket.shard_downloads()
     assert "Sent 1 files" in uploaded.cli("upload", "data", URL) and "sound" in uploaded.cli("verify", URL)
+    path = uploaded.manifest["splits"]["train"]["shards"][0]["path"]
+    bucket.client.delete_object(Bucket="bucket", Key=f"sets/data/{path}")
+    assert path in uploaded.cli("verify", URL, status=1)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:900] + b"?" + data[901:]])

@@ -320,3 +320,9 @@ def test_slow_work_on_a_file_that_cannot_be_cut_is_still_shared_among_jobs(proje
     project.write(name, (gzip.compress if packed else bytes)(WRITERS[kind](rows)))
     assert project.build(name, LABELLED, transform="hook.py:keep").count("tokens") == 8
     assert project.texts() == sentences(300) and lines(project) == sorted(set(lines(project)))
+
+
+def test_one_file_may_be_aligned_with_several(project):
+    en, de, fr = (project.write(f"t.{name}", [name]) for name in ("en", "de", "fr"))
+    project.build({"a": [en, en, de], "b": [de, fr, fr]}, {"a": {"type": "text"}, "b": {"type": "text"}})
+    assert (project.texts("a"), project.texts("b")) == (["en", "en", "de"], ["de", "fr", "fr"])

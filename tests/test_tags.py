@@ -79,3 +79,10 @@ def test_conll_skips_document_marks_and_names_a_short_line(project):
         project.build(project.write("a.conll", content), fields)
     project.build("a.conll", fields, on_bad_row="skip")
     assert project.texts("words") == ["# b", "e"] and project.column("tags", mask="words_mask") == [[1, 0], [1]]
+
+
+@pytest.mark.parametrize("comma", [",", ""], ids=["python", "numpy"])
+def test_lists_in_the_cells_of_a_table(project, comma):
+    project.write("a.csv", f"""words,tags\n"['EU'{comma} 'rejects']","['B'{comma} 'O']"\n""")
+    project.build("a.csv", {"words": {"type": "text"}, "tags": {"type": "tags", "of": "words"}})
+    assert project.texts("words") == ["EU rejects"] and project.column("tags") == [[0, 1]]

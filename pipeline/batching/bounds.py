@@ -30,7 +30,8 @@ class Bounds:
         for area in areas if settings.max_frames else ():
             np.minimum(rows, settings.max_frames // np.maximum(area, 1), out=rows)
         if settings.max_joint:
-            np.minimum(rows, settings.max_joint // np.maximum(areas[0] * (areas[1] + 1), 1), out=rows)
+            lattice = areas[0] * (areas[1] + 1) if len(areas) > 1 else areas[0]  # A split may lack its targets.
+            np.minimum(rows, settings.max_joint // np.maximum(lattice, 1), out=rows)
         return rows
 
 

@@ -16,7 +16,7 @@ def hashed_order(count: int, *seed: int) -> np.ndarray:
     keys = np.arange(count, dtype=np.uint64)
     state = np.zeros(1, np.uint64)
     for part in seed:
-        state = mixed(state + np.uint64(part % 2**64))
+        state = mixed(state + np.uint64(int(part) % 2**64))
     keys = mixed(keys + state)
     # With the index in the low bits, a plain sort does the work of the much slower argsort.
     bits = np.uint64(max(count - 1, 1).bit_length())

@@ -42,13 +42,15 @@ def _own(folder: Path) -> Iterator[tuple[Path, str]]:
 def unneeded(results: Path) -> list[Path]:
     """Artifacts that neither a published manifest nor an open loader refers to. The caller holds the build lock."""
     found, shared = [], set()
-    for home in sorted(recipes.parent for recipes in results.glob("*/recipes") if not recipes.parent.is_symlink()):
+    for home in sorted(recipes.parent for recipes in results.glob("*/recipes")):
         manifest = read_manifest(home) if (home / MANIFEST).exists() else None
         recipes = [
             path for path, key in _own(home / "recipes") if (manifest and key == manifest.key) or _is_being_loaded(path)
         ]
         keys = set().union(*(_keys(read_recipe(path)) for path in recipes))
         shared |= keys
+        if home.is_symlink():  # It may be another project's.
+            continue
         if manifest:
             keys |= {Path(file.path).parent.name for file in manifest.files()}
         # Which tokenizer files belong to a lazy or a replaced dataset is in no manifest.

@@ -110,8 +110,9 @@ def read_recipe(path: Path) -> Recipe:
 def project_root(home: Path, recipe: Recipe) -> Path:
     """The folder that the build ran in, which has moved along if the results folder lies inside it."""
     results = Path(recipe.results)
-    inside = not results.is_absolute() and ".." not in results.parts
-    return Path(os.path.normpath(home)).parents[len(results.parts)] if inside else Path.cwd()
+    parents = Path(os.path.normpath(home)).parents
+    inside = not results.is_absolute() and ".." not in results.parts and len(parents) > len(results.parts)
+    return parents[len(results.parts)] if inside else Path.cwd()
 
 
 class Receipt(Struct):

@@ -44,6 +44,7 @@ def build(arguments: tuple[str, ...]) -> None:
     """
     from pipeline.config.parsing import read_yaml
 
+    arguments = tuple(each.removeprefix("--configfile=") for each in arguments)
     named = [
         each
         for at, each in enumerate(arguments)

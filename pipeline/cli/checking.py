@@ -1,6 +1,7 @@
 """Commands that judge a dataset."""
 
 import sys
+import tempfile
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -104,9 +105,10 @@ def verify(dataset: str, repair: bool, as_json: bool) -> None:
     """
     from pipeline.inspection.audit import verify as run_checks
 
-    folder = open_dataset(dataset)
-    repaired = _repair(folder) if repair else []
-    findings = run_checks(folder)
+    with tempfile.TemporaryDirectory() as cache:  # For a remote dataset, cached files would prove nothing.
+        folder = open_dataset(dataset, cache_dir=cache)
+        repaired = _repair(folder) if repair else []
+        findings = run_checks(folder)
     if as_json:
         say_json({"ok": not findings.faults, "repaired": repaired, **vars(findings)})
     else:
@@ -118,7 +120,6 @@ def verify(dataset: str, repair: bool, as_json: bool) -> None:
 
 def _repair(folder: "LocalFolder") -> list[str]:
     import subprocess
-    import tempfile
 
     import msgspec
 

@@ -81,6 +81,7 @@ def _details(manifest: "Manifest") -> Iterator[str]:
 @click.option("--seed", type=int, default=0, help="With --step: the loader's seed.")
 @click.option("--shuffle/--no-shuffle", default=None, help="With --step. Default: as the loader, for train alone.")
 @click.option("--regroup", is_flag=True, help="With --step.")
+@click.option("--cache-gb", type=float, help="With --step, for an s3:// dataset: the loader's cache_gb.")
 @click.option("-n", "--limit", type=_COUNT, default=5, show_default=True, help="Examples to show; 0 for all.")
 @click.option("--full", is_flag=True, help="Do not shorten long texts.")
 @json_option
@@ -92,6 +93,7 @@ def show(
     at: str | None,
     step: int | None,
     epoch: int,
+    cache_gb: float | None,
     limit: int,
     full: bool,
     as_json: bool,
@@ -111,7 +113,7 @@ def show(
         raise click.UsageError("Give one of --batch, --row, --at and --step.")
     if step is None and (epoch or order["rank"] or order["regroup"] or order["world_size"] > 1):
         raise click.UsageError("--epoch, --rank, --world-size and --regroup need --step.")
-    folder = open_dataset(dataset)
+    folder = open_dataset(dataset, **({"cache_gb": cache_gb} if cache_gb else {}))
     stored, rows = (
         _locate(folder, split, at) if at else (open_split(folder, split), None if row is None else np.array([row]))
     )

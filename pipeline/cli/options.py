@@ -18,12 +18,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 split_option = click.option("--split", help="Default: train, or the first split.")
 
 
-def open_dataset(dataset: str) -> "LocalFolder":
+def open_dataset(dataset: str, **cache: Any) -> "LocalFolder":
     from pipeline.loading.folders import open_folder
 
     by_name = Path("results", dataset)
     is_built = Path(dataset, "manifest.json").exists()
-    return open_folder(by_name if not is_built and by_name.is_dir() else dataset)
+    return open_folder(by_name if not is_built and by_name.is_dir() else dataset, **cache)
 
 
 def open_split(folder: "LocalFolder", split: str | None) -> "StoredSplit":

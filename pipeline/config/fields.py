@@ -139,7 +139,7 @@ class Text(Prose, frozen=True, kw_only=True, tag="text"):
 
 
 class Document(Prose, frozen=True, kw_only=True, tag="document"):
-    """`f_ids` [B,S,L], `f_mask`, `f_lengths` [B,S], `f_counts`. Length settings apply to each sentence."""
+    """`f_ids` [B,S,L], `f_mask`, `f_lengths` [B,S], `f_counts`. `max_length` limits L."""
 
     max_sentences: Annotated[Positive | None, doc("Limit on S; follows `overflow`.")] = None
     split: Annotated[Literal["sentence", "line"], doc("How a string is cut. A list is taken as it is.")] = "sentence"

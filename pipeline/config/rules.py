@@ -141,12 +141,12 @@ def _length_problems(field: f.SequenceSettings) -> Iterator[Problem]:
     limit = field.max_length or field.pad_to
     if field.pad_to and field.max_length and field.max_length > field.pad_to:
         yield ".max_length", f"{field.max_length} does not fit into pad_to: {field.pad_to}."
+    if not abs(field.pad_value or 0) < (65504 if getattr(field, "dtype", "") == "float16" else 2**31):
+        yield ".pad_value", "this must be a finite number that the field's type can hold."
     if limit and field.min_length > limit:
         yield ".min_length", f"{field.min_length} is over the longest allowed length, {limit}."
-    if isinstance(field, f.Tokenized) and not (
-        isinstance(field.pad_value or 0, int) and abs(field.pad_value or 0) < 2**31
-    ):
-        yield ".pad_value", "token ids are padded with a 32-bit integer."
+    if isinstance(field, f.Tokenized) and not isinstance(field.pad_value or 0, int):
+        yield ".pad_value", "token ids are padded with an integer."
 
 
 def _text_problems(name: str, field: f.Text, dataset: Dataset) -> Iterator[Problem]:

@@ -42,6 +42,7 @@ class Encoded:
     empty: np.ndarray | None = None  # by row: no tokens but special ones
     truncated: np.ndarray | None = None  # by row
     classes: list[str] | None = None  # what this block's class numbers stand for
+    implied_classes: list[int] = field(default_factory=list)  # for each class, one that exists if it does
     tail: tuple[int, ...] | None = None  # where the data decides it
     words: Any = None  # a `Words`, for the tags of this field
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from pipeline.layout import ArraySpec, Layout, Targets
 from pipeline.ragged import Ragged, utf8_of
 from pipeline.readers.rows import Rows, as_list
 from pipeline.tokenization.cuts import steps
+from pipeline.tokenization.reference import SentencePieceReference
 
 
 class ChatField(TokenizedField[Chat]):
@@ -28,8 +30,14 @@ class ChatField(TokenizedField[Chat]):
         return replace(layout, arrays=[*layout.arrays, flags], targets=Targets(name, "causal", flags.key))
 
     @cached_property
-    def template(self) -> ChatTemplate:
+    def _templates(self) -> tuple[ChatTemplate, ChatTemplate]:
+        """For conversations without tools, and with them."""
         encoder = self.encoder
+        if isinstance(encoder.reference, SentencePieceReference):
+            raise ConfigError(
+                f"fields.{self.name}: a chat field needs a tokenizer.json, as a .model file knows no chat tokens.\n"
+                "transformers writes one with AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
+            )
         path = (
             self.context.root / self.settings.template
             if self.settings.template
@@ -39,8 +47,8 @@ class ChatField(TokenizedField[Chat]):
             source = path.read_text(encoding="utf-8-sig") if path else encoder.config.get("chat_template")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-        if isinstance(source, list):
-            source = {named["name"]: named["template"] for named in source}.get("default")
+        named: dict[str, Any] = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
+        source = named.get("default")
         if not source:
             raise ConfigError(
                 f"fields.{self.name}: this tokenizer has no chat template.\n"
@@ -51,7 +59,11 @@ class ChatField(TokenizedField[Chat]):
             known = None if encoder.config else getattr(encoder.vocabulary, f"{role}_id", None)
             if token := encoder.special_token(role) or (known is not None and encoder.reference.spell([known])[0]):
                 variables[f"{role}_token"] = token
-        return ChatTemplate(source, variables, encoder.reference.added_tokens())
+        plain = ChatTemplate(source, variables, encoder.reference.added_tokens())
+        has_own = self.settings.tools and "tool_use" in named
+        return plain, ChatTemplate(
+            named["tool_use"], variables, encoder.reference.added_tokens(), []
+        ) if has_own else plain
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, name = Encoded(), self.name
@@ -89,9 +101,10 @@ class ChatField(TokenizedField[Chat]):
             if absent := [column for column in self.columns if is_missing(record[column])]:
                 note_missing(encoded, row, absent[0], self.settings.optional)
                 continue
-            template = self.template
+            templates = self._templates
             try:
-                text, spans = template.render(conversation_of(record, self.columns, self.settings))
+                conversation = conversation_of(record, self.columns, self.settings)
+                text, spans = templates[bool(conversation.tools)].render(conversation)
                 text.encode()
                 rendered[row] = text, spans
             except UnicodeEncodeError:

@@ -66,6 +66,15 @@ def _messages(value: Any) -> list[Message]:
     return list(map(_message, turns))
 
 
+def _turns_or_text(value: Any) -> Any:
+    """A table's cell may spell a list of turns. Any other list in it is text that the model should see."""
+    parsed = spelled_list(value) if isinstance(value, str) and value.startswith("[{") else value
+    is_turns = isinstance(parsed, list) and all(
+        isinstance(each, dict) and each.keys() >= {"role", "content"} for each in parsed
+    )
+    return parsed if is_turns else value
+
+
 def _tools(value: Any) -> list[Any] | None:
     if is_missing(value) or not value:
         return None
@@ -80,7 +89,7 @@ def _tools(value: Any) -> list[Any] | None:
 
 def conversation_of(record: dict[str, Any], columns: list[str], settings: Chat) -> Conversation:
     if settings.completion:
-        prompts, reply = [record[column] for column in settings.prompt_columns()], record[settings.completion]
+        *prompts, reply = (_turns_or_text(record[name]) for name in (*settings.prompt_columns(), settings.completion))
         if isinstance(prompts[0], list):
             history = _messages(prompts[0])
         else:

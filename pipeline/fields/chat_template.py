@@ -32,6 +32,12 @@ def _stand_in(number: int) -> str:
     return f"\ue000{number}\ue001"
 
 
+def _untraceable(reply: int) -> ConfigError:
+    return ConfigError(
+        f"This chat template does not show which text is the assistant's in turn {reply + 1}." + _WAY_OUT
+    )
+
+
 class _Generation(Extension):
     """Accepts the `{% generation %}` tags of transformers, which print their body."""
 
@@ -56,7 +62,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, str], special_tokens: Sequence[str]) -> None:
+    def __init__(
+        self, source: str, variables: dict[str, str], special_tokens: Sequence[str], no_tools: list[Any] | None = None
+    ) -> None:
+        """`no_tools` is what `tools` is where there are none: a template for tool use may loop over it."""
+        self._no_tools = no_tools
         try:
             self._template = _Sandbox().from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -77,7 +87,9 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         template = self._template
         # `Template.render`, less the copying of globals that takes a third of its time.
-        context = template.new_context({**self._variables, "messages": messages, "tools": tools}, shared=True)
+        context = template.new_context(
+            {**self._variables, "messages": messages, "tools": tools or self._no_tools}, shared=True
+        )
         try:
             return "".join(template.root_render_func(context))
         except Exception as error:  # A template can raise anything.
@@ -105,7 +117,9 @@ class ChatTemplate:
         text = self._render(conversation.messages, conversation.tools)
         spans = self._spans_by_skeleton(conversation, text)
         if spans is None:
-            spans = [self._span_by_substitution(conversation, text, reply) for reply in conversation.replies]
+            spans = [self._span_of(conversation, text, reply) for reply in conversation.replies]
+        elif any(conversation.messages[reply].get("tool_calls") for reply in conversation.replies):
+            raise BadValue("has tool calls, which this chat template does not print.\nName a template that does.")
         return text, spans
 
     def _spans_by_skeleton(self, conversation: Conversation, text: str) -> list[Span] | None:
@@ -129,6 +143,17 @@ class ChatTemplate:
             contents = [content.strip() for content in contents]
         return None
 
+    def _span_of(self, conversation: Conversation, text: str, reply: int) -> Span:
+        try:
+            return self._span_by_substitution(conversation, text, reply)
+        except BadValue:
+            # Some templates refuse a tool's answer once the call before it is replaced. Then stop at the reply.
+            earlier = conversation._replace(messages=conversation.messages[: reply + 1])
+            head = self._render(earlier.messages, earlier.tools)
+            if not text.startswith(head):
+                raise _untraceable(reply) from None
+            return self._span_by_substitution(earlier, head, reply)
+
     def _span_by_substitution(self, conversation: Conversation, text: str, reply: int) -> Span:
         """Replace one reply. Whatever then differs from the real text is the reply, tool calls included."""
         messages = list(conversation.messages)
@@ -142,9 +167,7 @@ class ChatTemplate:
             end = len(text) - len(after) + closing
             if start is not None and text.endswith(after[closing:]) and start <= end:
                 return start, end
-        raise ConfigError(
-            f"This chat template does not show which text is the assistant's in turn {reply + 1}." + _WAY_OUT
-        )
+        raise _untraceable(reply)
 
     def _turn_start(self, conversation: Conversation, text: str, reply: int) -> int | None:
         """Where the prompt for this reply would end, if the text begins with that prompt."""

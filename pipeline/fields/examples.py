@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline.config import Dataset
 from pipeline.config.fields import Features, tag_of
 from pipeline.fields.base import Context, Encoded, Field
 from pipeline.layout import Layout
-from pipeline.ragged import Ragged
+from pipeline.ragged import Ragged, renumbered
 from pipeline.readers.rows import Rejection, Rows, Wanted
 
 # Type: module and class. Named rather than imported, so that a job loads only the libraries it needs.
@@ -86,6 +87,10 @@ class ExampleMaker:
             arrays |= {key: ragged if whole else ragged.take(pick) for key, ragged in encoded.arrays.items()}
             axes |= {axis: lengths[pick] for axis, lengths in encoded.axes.items()}
             supervised += [] if encoded.supervised is None else [encoded.supervised[pick]]
+        classes = {}
+        for name, encoded in done.items():
+            if encoded.classes is not None:
+                arrays[name], classes[name] = _with_used_classes(arrays[name], encoded)
         tails = {name: encoded.tail for name, encoded in done.items() if encoded.tail is not None}
         if not supervised:
             # With no field that defines labels, the last sequence is the likeliest target, as under CTC.
@@ -105,7 +110,7 @@ class ExampleMaker:
             rows.bad + rows.rejections(bad),
             rows.rejections(left_out),
             [name for name, encoded in done.items() if len(encoded.missing) < len(rows)],
-            {name: encoded.classes for name, encoded in done.items() if encoded.classes is not None},
+            classes,
             tails,
             {
                 name: _moments(arrays[f"{name}_features"].values.reshape(-1, *tail))
@@ -128,6 +133,17 @@ class ExampleMaker:
             bad |= encoded.bad
             left_out |= encoded.left_out
         return bad, {row: reason for row, reason in left_out.items() if row not in bad}
+
+
+def _with_used_classes(codes: Ragged, encoded: Encoded) -> tuple[Ragged, list[str]]:
+    """A row that is left out must not add a class."""
+    names = encoded.classes or []
+    used = np.bincount(codes.values[codes.values >= 0], minlength=len(names)) > 0
+    for number, implied in enumerate(encoded.implied_classes):
+        used[implied] |= used[number]
+    if used.all():
+        return codes, names
+    return codes.with_values(renumbered(codes.values, (np.cumsum(used) - 1).tolist())), list(compress(names, used))
 
 
 def _moments(frames: np.ndarray) -> np.ndarray:

@@ -34,7 +34,8 @@ class TagsField(Field[Tags]):
             starts = np.repeat(offsets[:-1], words.starts.lengths) + words.starts.values
             if self.settings.align == "all":
                 pieces = words.ends.values - words.starts.values
-                inside = renumbered(tags, self._inside_tags(encoded))
+                encoded.implied_classes = self._inside_tags(encoded)
+                inside = renumbered(tags, encoded.implied_classes)
                 result.values[np.repeat(starts, pieces) + positions_within(pieces)] = np.repeat(inside, pieces)
             result.values[starts] = tags
         encoded.arrays[self.name] = result

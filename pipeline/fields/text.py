@@ -11,8 +11,8 @@ from pipeline.config.fields import Text
 from pipeline.fields.base import Encoded
 from pipeline.fields.lengths import cut_to, fit_sequence, judge_lengths, room_for_content
 from pipeline.fields.tokenized import TokenizedField
-from pipeline.fields.values import cleaned, string_lists, strings
-from pipeline.fields.word_pieces import locate_words, tokenize_words
+from pipeline.fields.values import Lists, cleaned, string_lists, strings
+from pipeline.fields.word_pieces import locate_words, spaced_as_in_sentences, tokenize_words
 from pipeline.layout import ArraySpec, Axis, Layout, Targets
 from pipeline.ragged import Ragged, join_rows, strings_of, utf8_of
 from pipeline.readers.rows import Rows
@@ -49,7 +49,15 @@ class TextField(TokenizedField[Text]):
         return replace(layout, targets=Targets(name, self.settings.labels, start_id=start_id))
 
     def texts(self, rows: Rows) -> pa.Array:
+        if self._is_tagged:
+            words, groups = self._words(rows, Encoded())
+            return strings_of(utf8_of(spaced_as_in_sentences(words, groups)).merged(groups))
         return pa.concat_arrays(self._texts(rows, Encoded()))
+
+    def _words(self, rows: Rows, encoded: Encoded) -> Lists:
+        column = self.columns[0]
+        words, groups = string_lists(rows.columns[column], column, encoded, self.settings.optional, str.split)
+        return cleaned(words, self.settings), groups
 
     def _texts(self, rows: Rows, encoded: Encoded) -> list[pa.Array]:
         texts = {name: strings(rows.columns[name], name, encoded, self.settings.optional) for name in self.columns}
@@ -69,11 +77,24 @@ class TextField(TokenizedField[Text]):
         else:
             ids = self._encode_single(rows, encoded)
         encoded.arrays[f"{name}_ids"] = ids
+        if encoded.missing:
+            self._blank_missing(encoded)
+            ids = encoded.arrays[f"{name}_ids"]
         if targets := self.layout().targets:
             encoded.supervised = np.maximum(ids.lengths - (targets.start_id is None), 0)
         if self.settings.ctc:
             self._check_ctc(ids, done[self.settings.ctc.input].axes[self.settings.ctc.input], encoded)
         return encoded
+
+    def _blank_missing(self, encoded: Encoded) -> None:
+        """Special tokens, or a template's own words, would make a target out of nothing."""
+        assert encoded.empty is not None
+        blank = np.isin(np.arange(len(encoded.empty)), list(encoded.missing))
+        blank &= encoded.empty | (self.settings.template is not None)
+        kept = ~blank if encoded.windows is None else ~blank[encoded.windows]
+        encoded.axes[self.name] = encoded.axes[self.name] * kept
+        for key, ragged in encoded.arrays.items():
+            encoded.arrays[key] = ragged.slices(np.arange(len(ragged)), 0, ragged.lengths * kept)
 
     def _encode_single(self, rows: Rows, encoded: Encoded) -> Ragged:
         before, after = self.frame.specials
@@ -83,9 +104,8 @@ class TextField(TokenizedField[Text]):
             return join_rows(
                 before, fit_sequence(self.name, content, self.settings, encoded, reserved).apply(content), after
             )
-        column = self.columns[0]
-        words, groups = string_lists(rows.columns[column], column, encoded, self.settings.optional, str.split)
-        pieces = tokenize_words(self.encoder, cleaned(words, self.settings), groups)
+        words, groups = self._words(rows, encoded)
+        pieces = tokenize_words(self.encoder, words, groups)
         content = pieces.merged(groups)
         cut = fit_sequence(self.name, content, self.settings, encoded, reserved, pieces.offsets)
         encoded.words = located = locate_words(pieces, groups, cut, len(before))

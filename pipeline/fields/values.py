@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +14,14 @@ import pyarrow.compute as pc
 from pipeline.config.fields import Prose, spelled_class
 from pipeline.errors import quoted
 from pipeline.fields.base import Encoded
-from pipeline.ragged import Ragged, join_rows, offsets_of, strings_of, utf8_of
+from pipeline.ragged import offsets_of
 from pipeline.readers.rows import Column, as_list
 from pipeline.tokenization.words import rewritten, rows_beyond_ascii
 
 Lists = tuple[pa.Array, np.ndarray]  # strings, and the offsets that group them by row
 SURROGATE = "holds half of a surrogate pair, such as \\ud83d, left by an emoji cut in two.\nRemove that escape."
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[-+.\d][-+.\deE]*+""")
+_WITHOUT_COMMAS = re.compile(rf"\[(?:\s*+(?:{_ITEM.pattern}))++\s*+\]")
 
 
 class BadValue(Exception):
@@ -42,6 +45,7 @@ def each_value(
     """Convert in Python, for the values that Arrow cannot take as they are. A missing or bad one becomes `filler`."""
     results = []
     for row, value in enumerate(as_list(column)):
+        value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value  # from a hook
         try:
             result = None if is_missing(value) else convert(value)
         except BadValue as problem:
@@ -126,13 +130,15 @@ def string_lists(
 
 
 def spelled_list(text: str) -> Any:
-    """Tables hold lists as JSON or, from pandas, as Python. Any other text comes back as it is."""
+    """Tables hold lists as JSON, or as Python or NumPy print them. Any other text comes back as it is."""
     if text.startswith("[") and text.endswith("]"):
         import ast
 
+        # Python would join NumPy's ['a' 'b'] into one string.
+        spelled = f"[{','.join(_ITEM.findall(text))}]" if _WITHOUT_COMMAS.fullmatch(text) else text
         for parse in (json.loads, ast.literal_eval):
             try:
-                value = parse(text)
+                value = parse(spelled)
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
             if isinstance(value, list):
@@ -147,8 +153,3 @@ def cleaned(texts: pa.Array, settings: Prose) -> pa.Array:
     if settings.lowercase:
         texts = rewritten(pc.ascii_lower(texts), rows_beyond_ascii(texts), str.lower)
     return texts
-
-
-def with_leading_space(texts: pa.Array, spaced: np.ndarray) -> pa.Array:
-    spaces = Ragged.from_lengths(np.full(int(spaced.sum()), ord(" "), np.uint8), spaced)
-    return strings_of(join_rows(spaces, utf8_of(texts)))

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from pipeline.config.fields import Char
 from pipeline.fields.lengths import Cut
-from pipeline.fields.values import with_leading_space
-from pipeline.ragged import Ragged, join_rows, positions_within
+from pipeline.ragged import Ragged, join_rows, positions_within, strings_of, utf8_of
 from pipeline.tokenization.encoder import Encoder
 from pipeline.tokenization.reference import SentencePieceReference
 
@@ -22,12 +21,19 @@ class Words:
     ends: Ragged
 
 
+def spaced_as_in_sentences(words: pa.Array, groups: np.ndarray) -> pa.Array:
+    """A space before each word but a sentence's first."""
+    spaced = positions_within(np.diff(groups)) > 0
+    spaces = Ragged.from_lengths(np.full(int(spaced.sum()), ord(" "), np.uint8), spaced)
+    return strings_of(join_rows(spaces, utf8_of(words)))
+
+
 def tokenize_words(encoder: Encoder, words: pa.Array, groups: np.ndarray) -> Ragged:
     """The ids of each word, as they are in the sentence joined by spaces. A word with no token gets unk."""
     if isinstance(encoder.settings, Char) or isinstance(encoder.reference, SentencePieceReference):
         pieces = encoder.encode_words(words)  # These have no use for the space, or add it themselves.
     elif encoder.cuts:
-        pieces = encoder.encode_words(with_leading_space(words, positions_within(np.diff(groups)) > 0))
+        pieces = encoder.encode_words(spaced_as_in_sentences(words, groups))
     else:
         pieces = _by_offsets(encoder, words.to_pylist(), groups)
     empty, vocabulary = pieces.lengths == 0, encoder.vocabulary

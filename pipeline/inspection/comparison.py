@@ -65,7 +65,7 @@ def subject_of_file(path: Path) -> Subject:
 def evaluate(subject: Subject, settings: dict[str, Any]) -> dict[str, Any]:
     batching: Batching = parse(settings, Batching, "batching")
     layout = subject.layout
-    for path, problem in batching_problems(batching, len(layout.sequences)):
+    for path, problem in batching_problems(batching, len(layout.sequences) + bool(subject.batching.get("max_joint"))):
         raise ConfigError(f"batching{path}: {problem}")
     if batching.pack and len(layout.planned_axes) > 1:
         raise ConfigError("Packing needs exactly one sequence field.")

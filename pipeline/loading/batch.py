@@ -22,7 +22,7 @@ class Naming(NamedTuple):
 class Batch:
     """Not a `Mapping`, since `len` counts examples."""
 
-    __slots__ = ("_examples", "_tensors", "is_filler", "naming", "source", "step_totals")
+    __slots__ = ("_examples", "_tensors", "drawn_from", "is_filler", "naming", "step_totals")
 
     def __init__(
         self,
@@ -31,13 +31,13 @@ class Batch:
         step_totals: StepTotals,
         is_filler: bool = False,
         naming: Naming = Naming(),  # noqa: B008
-        source: str | None = None,
+        drawn_from: str | None = None,
     ) -> None:
         self._tensors, self._examples = tensors, examples
-        self.step_totals, self.is_filler, self.naming, self.source = step_totals, is_filler, naming, source
+        self.step_totals, self.is_filler, self.naming, self.drawn_from = step_totals, is_filler, naming, drawn_from
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self._tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.source)
+        return Batch, (self._tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.drawn_from)
 
     def __len__(self) -> int:
         return self._examples
@@ -87,7 +87,7 @@ class Batch:
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         tensors = {key: change(tensor) for key, tensor in self.items()}
-        return Batch(tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.source)
+        return Batch(tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.drawn_from)
 
     def to(self, *arguments: Any, **options: Any) -> "Batch":
         """As `Tensor.to`, but a dtype applies to floats alone, as in `Module.to`."""

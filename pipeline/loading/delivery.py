@@ -29,6 +29,7 @@ class Delivery:
         self._naming = Naming(
             steps.stored.manifest.rename, layout.targets.field if layout.targets else None, layout.packed, time_major
         )
+        self._fetches = isinstance(steps.stored.folder, RemoteFolder) and not preload
         self._resident: list[Any] = []
         if preload and self._transfer.lookahead and not steps.regroup:
             self._resident = [
@@ -53,7 +54,7 @@ class Delivery:
 
     def stream(self, table: np.ndarray, epoch: int) -> Iterator[Batch]:
         rows: Iterable[list[int]] = table.tolist()
-        if isinstance(self._steps.stored.folder, RemoteFolder):
+        if self._fetches:
             rows = self._fetching_ahead(table)
         under_way: deque[tuple[Step, Any]] = deque()
         for batches in rows:

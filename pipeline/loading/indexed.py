@@ -38,7 +38,8 @@ class ShardDataset(torch.utils.data.Dataset[Batch]):
         self.manifest = stored.manifest
         self._arguments = (stored, split == "train" if shuffle is None else shuffle, seed, rank, world_size, regroup)
         self._options = {"time_major": time_major, "preload": preload}
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # so that persistent workers see it change
+        # In shared memory, so that persistent workers see it change.
+        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
         self._open()
 
     def _open(self) -> None:

@@ -75,11 +75,8 @@ class ShardLoader:
             self._start(int(epoch))
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, on every rank."""
-        left = len(self._stored) - sum(world_size * steps for world_size, steps in self._earlier)
-        if self._finished:
-            return -(-len(self._stored) // self.world_size)
-        return sum(steps for _, steps in self._earlier) + -(-max(left, 0) // self.world_size)
+        """The steps of a whole epoch at this world size, on every rank. A resumed epoch has fewer left."""
+        return -(-len(self._stored) // self.world_size)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._begun or self._finished:

@@ -12,7 +12,7 @@ from pipeline.loading.loader import ShardLoader
 
 
 class MixedLoader:
-    """Each step comes from one loader, the same on every rank, which `batch.source` names.
+    """Each step comes from one loader, the same on every rank, which `batch.drawn_from` names.
 
     The weights are shares of the steps. Each loader runs through its own epochs, so no row repeats before all have
     come. A loop lasts `steps` steps, by default as many as the loaders have together, and the next goes on from there.
@@ -51,7 +51,7 @@ class MixedLoader:
     def _next_from(self, name: str) -> Batch:
         while (batch := next(self._running.get(name, iter(())), None)) is None:
             self._running[name] = iter(self._loaders[name])
-        batch.source = name
+        batch.drawn_from = name
         return batch
 
     def __iter__(self) -> Iterator[Batch]:

@@ -61,7 +61,7 @@ class StagedTransfer(Transfer):
             contents.append((key, size, size + array.nbytes, array.dtype.name, array.shape))
             size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
         on_gpu = self.device.type == "cuda"
-        staged = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+        staged = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         memory = staged.numpy()
         for key, start, stop, dtype, shape in contents:
             memory[start:stop].view(dtype).reshape(shape)[...] = arrays[key]

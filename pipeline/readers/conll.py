@@ -32,6 +32,17 @@ def _positions(width: int, universal: bool, read: Read) -> dict[str, int]:
     return {"words": 0, "tokens": 0} | middle | ({"tags": width - 1} if width > 1 else {})
 
 
+def _one_name_each(positions: dict[str, int], wanted: Wanted) -> dict[str, int]:
+    """For a hook, which could otherwise edit a column under the name that no field reads."""
+    if not wanted.everything:
+        return positions
+    taken = {positions[name] for name in wanted.names if name in positions}
+    first = {at: name for name, at in reversed(positions.items())}
+    return {
+        name: at for name, at in positions.items() if name in wanted.names or (at not in taken and first[at] == name)
+    }
+
+
 def conll_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
     def parse(text: Text) -> Rows:
         universal = bool(_CONLLU_WORD.search(text.data, 0, 1 << 20))
@@ -52,7 +63,7 @@ def conll_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
         sentences = run_offsets(np.cumsum(blank)[numbers])
         columns: dict[str, Column] = {
             name: pa.LargeListArray.from_arrays(sentences, cells.values.take(offsets[:-1] + np.minimum(at, widths - 1)))
-            for name, at in _positions(width, universal, read).items()
+            for name, at in _one_name_each(_positions(width, universal, read), wanted).items()
         }
         rows = Rows(named(columns, len(sentences) - 1, wanted, file.name), numbers[sentences[:-1]] + text.first_line)
         odd = {

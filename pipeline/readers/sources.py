@@ -54,14 +54,14 @@ def find_sources(
 ) -> list[Source]:
     """The sources of a split, in order."""
     if not isinstance(split, dict):
-        return [source_for(path, read) for path in _expand(split, read, list_remote)]
+        return [source_for(path, read) for path in dict.fromkeys(_expand(split, read, list_remote))]
     files = {column: _expand(paths, read, list_remote) for column, paths in split.items()}
     if len({len(paths) for paths in files.values()}) > 1:
         counts = ", ".join(f"{len(paths)} for {column}" for column, paths in files.items())
         raise InputError(f"Line-aligned columns need the same number of files each, but there are {counts}.")
     return [
         Source(list(paths), "aligned", [source_for(path, read).compressions[0] for path in paths], list(files))
-        for paths in zip(*files.values(), strict=True)
+        for paths in dict.fromkeys(zip(*files.values(), strict=True))
     ]
 
 
@@ -80,7 +80,7 @@ def _expand(patterns: Paths, read: Read, list_remote: Callable[[str], list[str]]
             )
         _refuse_strays(pattern, matches, read)
         found += matches
-    return list(dict.fromkeys(found))
+    return found
 
 
 def _local_matches(pattern: str) -> list[str]:

@@ -124,6 +124,8 @@ def wanted_columns(file: RawFile, header: Header, wanted: Wanted) -> dict[str, i
         if len(found) > 1:
             raise file.error(header.lines, f"the header has {len(found)} columns named {name!r}.\nRename all but one.")
         if found:
+            if header.names[found[0]] not in wanted.names:  # Under two names, a hook could edit the wrong one.
+                columns.pop(header.names[found[0]], None)
             columns[name] = found[0]
         elif name in wanted.required and not wanted.everything:
             advice = "" if not header.text else "\nIf the file has no header, name its columns in read.columns."
