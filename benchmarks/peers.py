@@ -18,7 +18,7 @@ def load(path, output):
 
     datasets.disable_progress_bars()
     kind = "csv" if path.endswith(".csv") else "json"
-    options = {"keep_default_na": False, "dtype": {"text": str}} if kind == "csv" else {}
+    options = {"keep_default_na": False} if kind == "csv" else {}
     return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=f"{output}/cache", **options)
 
 

@@ -47,7 +47,9 @@ class ChatField(TokenizedField[Chat]):
             source = path.read_text(encoding="utf-8-sig") if path else encoder.config.get("chat_template")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-        named: dict[str, Any] = {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
+        named: dict[str, Any] = (
+            {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
+        )
         source = named.get("default")
         if not source:
             raise ConfigError(
