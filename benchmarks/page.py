@@ -37,7 +37,7 @@ def table(head, rows):
 
 
 def ratios(results, prefix):
-    for name, result in results.items():
+    for name, result in sorted(results.items(), key=lambda item: ("build: GPT-2" not in item[0], item[0].lower())):
         for peer, theirs in result["peers"].items() if re.match(prefix, name) else ():
             ours = result["prepad"]
             yield name.split(": ", 1)[1], ours, peer, theirs, theirs / ours if result["unit"] == "s" else ours / theirs
