@@ -13,9 +13,16 @@ from pipeline.tokenization import encoder as encoder_module
 from pipeline.tokenization.byte_level import ByteLevelEngine
 from pipeline.tokenization.cuts import _SPLIT_PATTERNS
 from pipeline.tokenization.encoder import Encoder
+from pipeline.tokenization.reference import Reference
+from pipeline.tokenization.unigram import UnigramEngine
 from tests.project import BERT, GPT2, ROBERTA, SMOL, T5, pretrained, sentences
 
-MODELS = [GPT2, ROBERTA, BERT, "google-bert/bert-base-cased", T5, "FacebookAI/xlm-roberta-base", SMOL]
+XLMR, PYTHIA = "FacebookAI/xlm-roberta-base", "EleutherAI/pythia-70m"
+ENGINES = {
+    **dict.fromkeys((GPT2, ROBERTA, SMOL, PYTHIA), ByteLevelEngine),
+    **dict.fromkeys((T5, XLMR), UnigramEngine),
+    **dict.fromkeys((BERT, "google-bert/bert-base-cased")),
+}
 PIECES = [
     *[" "] * 12,
     *"\t\n\r\x0b\x0c\x1c\x1f\x00\x7f\x85\xa0\xad\u1680\u180e\u2003\u200b\u200d\u2028\u202f\u3000\ufeff\ufffd▁",
@@ -81,12 +88,12 @@ def awkward(count, seed=0):
     return ["".join(rng.choices(PIECES, k=rng.randint(0, 12))) for _ in range(count)]
 
 
-def sweep():
+def sweep(gap="  "):
     """Each code point in a few contexts. The planes that are wholly unassigned or private are sampled."""
     step = 1 if os.environ.get("PREPAD_SLOW_TESTS") else 97
     sparse = [*range(0x3400, 0xA000, step), *range(0xAC00, 0xD700, step), *range(0x20000, 0x110000, step)]
     points = [*range(0x3400), *range(0xA000, 0xAC00), *range(0xD700, 0xD800), *range(0xE000, 0x20000), *sparse]
-    return [f"{c}'s a{c} b {c}  1{c}, c" for c in map(chr, points)]
+    return [f"{c}'s a{c} b {c}{gap}1{c}, c" for c in map(chr, points)]
 
 
 def assert_exact(path, texts):
@@ -99,11 +106,58 @@ def assert_exact(path, texts):
     return encoder
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_ids_equal_the_reference_on_every_code_point_and_on_awkward_strings(hub, name):
-    encoder = assert_exact(hub(name), awkward(25_000) + sweep())
-    assert encoder.cuts is not None
-    assert isinstance(vars(encoder).get("_byte_level"), ByteLevelEngine) == (name in (GPT2, ROBERTA))
+@pytest.fixture
+def engines(monkeypatch):
+    """The kinds of engine that have run. One that fails to load would otherwise go unnoticed."""
+    used = set()
+    for kind in (ByteLevelEngine, UnigramEngine):
+        monkeypatch.setattr(
+            kind, "__call__", lambda self, texts, call=kind.__call__: used.add(type(self)) or call(self, texts)
+        )
+    return used
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_ids_equal_the_reference_on_every_code_point_and_on_awkward_strings(hub, engines, name):
+    gap = " " if name == PYTHIA else "  "  # Two spaces are an added token there, which the engine would hand on.
+    assert assert_exact(hub(name), awkward(25_000) + sweep(gap)).cuts is not None
+    assert engines == {ENGINES[name]} - {None}
+
+
+def test_nothing_that_nfc_composes_reaches_gigatoken(hub, engines):
+    decomposed = (normalizers.NFD().normalize_str(chr(point)) for point in range(0x20000) if point >> 11 != 27)
+    assert_exact(hub(PYTHIA), [f"a {text}b" * 3 for text in decomposed if len(text) > 1])
+    assert engines == {ByteLevelEngine}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_unigram_search_breaks_ties_and_rounds_as_the_reference_does(tmp_path, seed):
+    """Few letters and few scores make paths tie, exactly or but for rounding. Some letters are unknown."""
+    rng = random.Random(seed)
+    tokens = ["".join(rng.choices("ab中▁x", [9, 9, 9, 1, 1], k=rng.randint(1, 4))) for _ in range(60)]
+    vocabulary = [("<unk>", 0.0), *((token, -rng.choice([0.1, 0.2, 0.3, 0.7, 1 / 3])) for token in tokens)]
+    tokenizer = Tokenizer(models.Unigram(vocabulary, unk_id=0))
+    tokenizer.normalizer = normalizers.Lowercase() if seed % 4 > 1 else None
+    splitters = [pre_tokenizers.WhitespaceSplit()] * (seed % 2)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace()])
+    tokenizer.add_tokens([AddedToken("Zz", normalized=True), AddedToken("!", lstrip=True, normalized=False)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    units, weights = [*"ab中 ▁\txAé!", "ZZ", "<unk>"], [90, 90, 90, 9, 3, 3, 9, 3, 9, 0.3, 0.3, 0.3]
+    texts = ["".join(rng.choices(units, weights, k=rng.choice([0, 1, 2, 5, 200]))) for _ in range(1000)]
+    reference = Reference(tmp_path / "tokenizer.json")
+    for block in (texts, [*texts[:50], "ab" * 5000], [""], ["", " "] * 40):
+        ids = UnigramEngine(reference)(pa.array(block, pa.large_string()))
+        expected = [encoding.ids for encoding in reference.tokenizer.encode_batch_fast(block)]
+        assert [ids[row].tolist() for row in range(len(ids))] == expected
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_blocks_of_empty_or_doubtful_rows_keep_their_rows_on_gigatoken(hub, name):
+    reference = Reference(Path(hub(name)))
+    engine = ByteLevelEngine(reference, reference.encode)
+    for block in ([""], ["", ""], ["\uffff"], ["", "a\x04b 12", "<|endoftext|>", ""]):
+        ids = engine(pa.array(block, pa.large_string()))
+        assert [ids[row].tolist() for row in range(len(ids))] == [reference.tokenizer.encode(t).ids for t in block]
 
 
 def test_the_word_cache_is_exact_for_gpt2_too(hub, monkeypatch):

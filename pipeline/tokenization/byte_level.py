@@ -1,46 +1,53 @@
 """GPT-2-style BPE on gigatoken, which is fast on any script, with or without spaces."""
 
+from string import digits
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.ragged import Ragged, gather_spans, join_rows, to_arrow, utf8_of
+from pipeline.ragged import Ragged, to_arrow, utf8_of
 from pipeline.tokenization.cuts import steps
 from pipeline.tokenization.piece_cache import Encode
 from pipeline.tokenization.reference import Reference
+from pipeline.tokenization.words import rows_that_may_hold
 
 _SEPARATOR = "\uffff"  # Never assigned, so a row that holds it goes to the fallback.
+# gigatoken knows a newer Unicode, and takes for letters some code points that the reference calls unassigned.
+_UNASSIGNED = r"\p{Cn}"
+_COMPOSING = r"\p{M}\x{1160}-\x{11FF}\x{16D67}"  # NFC may join these to the character before.
 
 
 def is_plain_byte_level(tokenizer: Any) -> bool:
-    """The one pipeline on which the tests compare gigatoken with the reference."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
+    """The pipelines on which the tests compare gigatoken with the reference."""
     model, splitters = tokenizer.model, steps(tokenizer.pre_tokenizer)
+    if splitters[:1] == [{"type": "Digits", "individual_digits": True}]:
+        splitters = splitters[1:]
     return (
         type(model).__name__ == "BPE"
         and not (model.continuing_subword_prefix or model.end_of_word_suffix or model.ignore_merges)
-        and not steps(tokenizer.normalizer)
+        and steps(tokenizer.normalizer) in ([], [{"type": "NFC"}])
         and [(step["type"], step.get("use_regex"), step.get("add_prefix_space")) for step in splitters]
         == [("ByteLevel", True, False)]
-        and all(tokenizer.token_to_id(byte) is not None for byte in ByteLevel.alphabet())
     )
 
 
-def _rows_with_new_characters(utf8: Ragged) -> np.ndarray:
-    """gigatoken knows a newer Unicode, and takes for letters some code points that the reference calls unassigned."""
-    from tokenizers import Regex
-    from tokenizers.normalizers import Replace
+def _for_gigatoken(reference: Reference, *, splits_digits: bool) -> bytes:
+    """The model alone. The separator takes the first free id, and bytes that the vocabulary lacks those after it."""
+    from tokenizers.pre_tokenizers import ByteLevel
 
-    beyond_ascii = np.flatnonzero(utf8.values >= 0x80)
-    encoded = utf8.values[beyond_ascii]
-    points = np.frombuffer(encoded.tobytes().decode().encode("utf-32-le"), np.uint32)
-    unknown = np.zeros(int(points.max(initial=0)) + 1, bool)
-    unassigned = Replace(Regex(r"\P{Cn}+"), "").normalize_str("".join(map(chr, np.flatnonzero(np.bincount(points)))))
-    unknown[list(map(ord, unassigned))] = True
-    return np.searchsorted(utf8.offsets, beyond_ascii[encoded >= 0xC0][unknown[points]], "right") - 1
+    saved: dict[str, Any] = msgspec.json.decode(reference.path.read_bytes(), type=dict[str, msgspec.Raw])
+    if lacking := [byte for byte in ByteLevel.alphabet() if reference.tokenizer.model.token_to_id(byte) is None]:
+        saved["model"] = msgspec.json.decode(saved["model"])
+        saved["model"]["vocab"] |= {byte: number for number, byte in enumerate(lacking, reference.size + 1)}
+    # An added token parts the text around it, just as the Digits pre-tokenizer does.
+    added = {digit: reference.token_id(digit) for digit in digits if splits_digits} | {_SEPARATOR: reference.size}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    saved["added_tokens"] = [{"id": added[text], "content": text, "special": True} | flags for text in added]
+    saved |= {"normalizer": None, "pre_tokenizer": steps(reference.tokenizer.pre_tokenizer)[-1], "post_processor": None}
+    return msgspec.json.encode(saved)
 
 
 class ByteLevelEngine:
@@ -52,32 +59,41 @@ class ByteLevelEngine:
 
     def __init__(self, reference: Reference, fallback: Encode) -> None:
         import gigatoken
+        from tokenizers import Regex
+        from tokenizers.normalizers import Replace
 
         self._fallback, self._separator_id = fallback, reference.size
-        # Added tokens have matching rules of their own. Their first two bytes are enough to find them.
-        self._added = {token.encode()[:2] for token in reference.added_tokens()}
-        saved: dict[str, Any] = msgspec.json.decode(reference.path.read_bytes(), type=dict[str, msgspec.Raw])
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        saved["added_tokens"] = [{"id": self._separator_id, "content": _SEPARATOR, "special": True} | flags]
+        self._added = reference.added_spellings()  # They have matching rules of their own.
+        splits_digits = len(steps(reference.tokenizer.pre_tokenizer)) > 1
+        self._normalize = reference.normalize if steps(reference.tokenizer.normalizer) else None
+        doubtful = _UNASSIGNED + r"\p{N}" * splits_digits + _COMPOSING * bool(self._normalize)
+        self._only_doubtful = Replace(Regex(f"[^{doubtful}]+"), "").normalize_str
         self._source = gigatoken.BytesSource
-        self._engine = gigatoken.Tokenizer.from_json(msgspec.json.encode(saved | {"post_processor": None}))
+        self._engine = gigatoken.Tokenizer.from_json(_for_gigatoken(reference, splits_digits=splits_digits))
 
     def __call__(self, texts: pa.Array) -> Ragged:
         utf8 = utf8_of(texts)
-        doubtful = [_rows_with_new_characters(utf8), *(_rows_containing(utf8, start) for start in self._added)]
-        rows = np.unique(np.concatenate(doubtful))
-        lengths = utf8.lengths.copy()
-        lengths[rows] = 0
-        own = utf8.slices(np.arange(len(utf8)), 0, lengths) if len(rows) else utf8
-        joined = join_rows(own, list(_SEPARATOR.encode())).values.tobytes()
-        stream = self._engine.encode_batch_padded(self._source(joined), 0, parallel=False)[0][0].view(np.int32)
-        ends = np.flatnonzero(stream == self._separator_id)
-        counts = np.diff(ends, prepend=-1) - 1
-        ids = Ragged.from_lengths(gather_spans(stream, ends - counts, counts), counts)
+        is_own = np.ones(len(texts), bool)
+        is_own[self._rows_with_doubtful_characters(utf8)] = is_own[rows_that_may_hold(utf8, self._added)] = False
+        nothing, separator = (pa.scalar(text, texts.type) for text in ("", _SEPARATOR))
+        own = texts if is_own.all() else pc.if_else(to_arrow(is_own), texts, nothing)
+        joined = pc.binary_join(pa.LargeListArray.from_arrays(to_arrow(np.array([0, len(own)])), own), separator)
+        source = self._source(utf8_of(joined).values.tobytes())
+        stream = self._engine.encode_batch_padded(source, 0, parallel=False)[0].ravel().view(np.int32)
+        is_separator = stream == self._separator_id
+        borders = np.concatenate([[-1], np.flatnonzero(is_separator), [len(stream)]])
+        ids = Ragged.from_lengths(stream[~is_separator], np.diff(borders) - 1)
+        if stream.max(initial=0) > self._separator_id:
+            is_own &= ids.row_maxima() < self._separator_id
+        rows = np.flatnonzero(~is_own)
         return ids.replaced(rows, self._fallback(texts.take(to_arrow(rows)))) if len(rows) else ids
 
-
-def _rows_containing(utf8: Ragged, start: bytes) -> np.ndarray:
-    places = np.flatnonzero(utf8.values[: len(utf8.values) - len(start) + 1] == start[0])
-    places = places[utf8.values[places + len(start) - 1] == start[-1]]
-    return np.searchsorted(utf8.offsets, places, "right") - 1
+    def _rows_with_doubtful_characters(self, utf8: Ragged) -> np.ndarray:
+        beyond_ascii = np.flatnonzero(utf8.values >= 0x80)
+        encoded = utf8.values[beyond_ascii]
+        points = np.frombuffer(encoded.tobytes().decode().encode("utf-32-le"), np.uint32)
+        present = "".join(map(chr, np.flatnonzero(np.bincount(points))))
+        changed = [each for each in present if self._normalize(each) != each] if self._normalize else []
+        is_doubtful = np.zeros(int(points.max(initial=0)) + 1, bool)
+        is_doubtful[list(map(ord, [*self._only_doubtful(present), *changed]))] = True
+        return np.searchsorted(utf8.offsets, beyond_ascii[encoded >= 0xC0][is_doubtful[points]], "right") - 1

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from pipeline.ragged import Ragged
+from pipeline.tokenization.reference import Reference
 
 _SPACES = " \n\t"
 _PUNCTUATION = ',.;:!?")('
@@ -105,14 +106,14 @@ def _keeps_space_cuts(step: dict[str, Any], splitters: list[dict[str, Any]]) -> 
     return step["type"] in _LOCAL_NORMALIZERS or step["type"] == "Precompiled"
 
 
-def find_cuts(tokenizer: Any) -> Cuts | None:
+def find_cuts(reference: Reference) -> Cuts | None:
+    tokenizer, normalize = reference.tokenizer, reference.normalize
     normalizers, splitters = steps(tokenizer.normalizer), steps(tokenizer.pre_tokenizer)
     found = _splitter_cuts(splitters, tokenizer)
     if found is None or not all(_keeps_space_cuts(step, splitters) for step in normalizers):
         return None
-    normalize = tokenizer.normalizer.normalize_str if normalizers else str
     added = list(tokenizer.get_added_tokens_decoder().values())
-    spellings = [text for token in added for text in (token.content, normalize(token.content))]
+    spellings = reference.added_spellings()
     if any(token.single_word for token in added) or any(re.search(r"\S\s", text) for text in spellings):
         return None
     spaces = "".join(space for space in found[0] if re.fullmatch(r"a\sa", normalize(f"a{space}a")))

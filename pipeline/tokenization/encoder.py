@@ -1,7 +1,7 @@
 """A tokenizer, ready to run on Arrow strings by the fastest way that gives the reference's ids."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,38 @@ from pipeline.ragged import Ragged
 from pipeline.tokenization.byte_level import ByteLevelEngine, is_plain_byte_level
 from pipeline.tokenization.counting import words_of
 from pipeline.tokenization.cuts import Cuts, find_cuts
-from pipeline.tokenization.marked_words import MarkedWords, word_mark
 from pipeline.tokenization.piece_cache import Encode, PieceCache
 from pipeline.tokenization.pretrained import MODEL, SENTENCEPIECE
 from pipeline.tokenization.reference import Frame, SentencePieceReference, open_reference
+from pipeline.tokenization.unigram import UnigramEngine, is_plain_unigram
 from pipeline.tokenization.words import code_points, lowercased, segmented
 
 PAD, UNK, BOS, EOS, BLANK = range(5)
-_WORTH_AN_ENGINE = 200_000  # bytes; for less, loading gigatoken takes longer than the work
+_WORTH_AN_ENGINE = 200_000  # bytes in all; for less, loading one takes longer than the work
+_WORTH_A_CALL = 10_000
 
 
 def special_tokens(settings: TokenizerSettings) -> list[str]:
     return ["<pad>", "<unk>", "<bos>", "<eos>", *["<blank>"] * settings.blank]
+
+
+class _OnceWorthIt:
+    """An engine that takes over from `slower` when there is enough text."""
+
+    def __init__(self, load: Callable[[], Encode], slower: Encode) -> None:
+        self._load, self._slower, self._bytes = load, slower, 0
+
+    @cached_property
+    def engine(self) -> Encode:
+        try:
+            return self._load()
+        except Exception:  # It refuses some valid files, and gigatoken has no error type of its own.
+            return self._slower
+
+    def __call__(self, texts: pa.Array) -> Ragged:
+        self._bytes += texts.nbytes
+        is_worth_it = self._bytes > _WORTH_AN_ENGINE and texts.nbytes > _WORTH_A_CALL
+        return self.engine(texts) if is_worth_it else self._slower(texts)
 
 
 class Encoder:
@@ -38,37 +58,25 @@ class Encoder:
         self.settings, self.files = settings, files
         self.reference = open_reference(files.get(MODEL) or files[SENTENCEPIECE])
         self.cuts: Cuts | None = None
-        self._cached: Encode = self.reference.encode
-        self._is_byte_level = False
+        self._encode: Encode = self.reference.encode
         if isinstance(settings, Counted):
             self.cuts = Cuts()
-            self._cached = self._characters if isinstance(settings, Char) else PieceCache(self.cuts, self._words)
+            self._encode = self._characters if isinstance(settings, Char) else PieceCache(self.cuts, self._words)
         elif not isinstance(self.reference, SentencePieceReference):
-            self.cuts = find_cuts(self.reference.tokenizer)
-            if self.cuts:
-                mark = word_mark(self.reference.tokenizer)
-                self._cached = PieceCache(
-                    self.cuts, MarkedWords(self.reference, mark) if mark else self.reference.encode
-                )
-            self._is_byte_level = is_plain_byte_level(self.reference.tokenizer)
+            tokenizer = self.reference.tokenizer
+            if is_plain_unigram(tokenizer):
+                self._encode = _OnceWorthIt(partial(UnigramEngine, self.reference), self._encode)
+            if cuts := find_cuts(self.reference):
+                self.cuts, self._encode = cuts, PieceCache(cuts, self._encode)
+            if is_plain_byte_level(tokenizer):
+                self._encode = _OnceWorthIt(partial(ByteLevelEngine, self.reference, self._encode), self._encode)
 
     def encode(self, texts: pa.Array) -> Ragged:
-        if isinstance(self.settings, Jieba):
-            texts = segmented(texts)
-        if self._is_byte_level and texts.nbytes > _WORTH_AN_ENGINE:
-            return self._byte_level(texts)
-        return self._cached(texts)
+        return self._encode(segmented(texts) if isinstance(self.settings, Jieba) else texts)
 
     def encode_words(self, words: pa.Array) -> Ragged:
         """For text that has been split into words already, and so must not be segmented again."""
-        return self._cached(words) if isinstance(self.settings, Jieba) else self.encode(words)
-
-    @cached_property
-    def _byte_level(self) -> Encode:
-        try:
-            return ByteLevelEngine(self.reference, self._cached)
-        except Exception:  # gigatoken refuses some valid files, with no error type of its own.
-            return self._cached
+        return self._encode(words)
 
     @cached_property
     def _tokens(self) -> pa.Array:

@@ -14,6 +14,7 @@ from pipeline.tokenization.cuts import Cuts
 Encode = Callable[[pa.Array], Ragged]
 MAX_PIECES = 1_000_000
 MAX_BYTES = 32 << 20
+_RARELY_REPEATED = 48  # bytes to a piece on average, as in a script without spaces
 
 
 class _Known(NamedTuple):
@@ -42,6 +43,8 @@ class PieceCache:
 
     def __call__(self, texts: pa.Array) -> Ragged:
         pieces, groups = self._cuts.split(utf8_of(texts))
+        if len(pieces.values) > _RARELY_REPEATED * len(pieces):
+            return self._encode(texts)
         coded = strings_of(pieces).dictionary_encode()
         distinct, codes = self._look_up(coded.dictionary), coded.indices.to_numpy()
         ids = distinct.ids.take(codes).merged(groups)

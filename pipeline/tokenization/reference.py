@@ -1,6 +1,6 @@
 """The libraries that define a tokenizer's ids, and what they say about its special tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -30,11 +30,11 @@ class Frame(msgspec.Struct, frozen=True):
     text_types: list[int]
 
 
-def _small_batches(texts: pa.Array) -> Iterator[list[str]]:
+def slices_of(texts: pa.Array, size: int) -> Iterator[pa.Array]:
+    """Runs of whole texts, of about `size` bytes."""
     offsets = utf8_of(texts).offsets + 4 * np.arange(len(texts) + 1)
-    cuts = np.unique(np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], _BATCH_BYTES)), len(texts)))
-    for start, stop in pairwise(cuts):
-        yield texts[start:stop].to_pylist()
+    cuts = np.unique(np.append(np.searchsorted(offsets, np.arange(0, offsets[-1], size)), len(texts)))
+    return (texts[start:stop] for start, stop in pairwise(cuts))
 
 
 class Reference:
@@ -60,16 +60,15 @@ class Reference:
 
     @cached_property
     def size(self) -> int:
-        if (
-            type(self.tokenizer.model).__name__ == "Unigram"
-        ):  # Its ids have no gaps, and its vocabulary is slow to list.
+        # Its ids have no gaps, and its vocabulary is slow to list.
+        if type(self.tokenizer.model).__name__ == "Unigram":
             last_added = max(self.tokenizer.get_added_tokens_decoder(), default=0)
             return int(max(self.tokenizer.get_vocab_size(with_added_tokens=False), last_added + 1))
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
     def encode(self, texts: pa.Array) -> Ragged:
         blocks = [Ragged.from_lists([], np.int32)]
-        blocks += [Ragged.from_lists(self._ids(batch), np.int32) for batch in _small_batches(texts)]
+        blocks += [Ragged.from_lists(self._ids(some.to_pylist()), np.int32) for some in slices_of(texts, _BATCH_BYTES)]
         return Ragged.concat(blocks)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
@@ -90,6 +89,14 @@ class Reference:
 
     def added_tokens(self) -> list[str]:
         return [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
+
+    def added_spellings(self) -> list[str]:
+        """Some added tokens are looked for in the raw text, and some in the normalized."""
+        return [*self.added_tokens(), *map(self.normalize, self.added_tokens())]
+
+    @cached_property
+    def normalize(self) -> Callable[[str], str]:
+        return self.tokenizer.normalizer.normalize_str if self.tokenizer.normalizer else str
 
     def frame(self, texts: int) -> Frame:
         """Watch the post-processor at work, whichever kind it is."""

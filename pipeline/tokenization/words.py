@@ -1,6 +1,7 @@
 """The tokens of the fitted kinds, found in Arrow. Counting and encoding share these, so they cannot disagree."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,15 @@ def rewritten(texts: pa.Array, rows: np.ndarray, rewrite: Any) -> pa.Array:
 
 def rows_beyond_ascii(texts: pa.Array) -> np.ndarray:
     return np.flatnonzero(utf8_of(texts).row_maxima() >= 0x80)
+
+
+def rows_that_may_hold(utf8: Ragged, tokens: Iterable[str]) -> np.ndarray:
+    """A token's first two bytes are enough to rule out nearly all rows."""
+    found = [np.zeros(0, np.int64)]
+    for start in {token.encode()[:2] for token in tokens if token}:
+        places = np.flatnonzero(utf8.values[: len(utf8.values) - len(start) + 1] == start[0])
+        found.append(places[utf8.values[places + len(start) - 1] == start[-1]])
+    return np.searchsorted(utf8.offsets, np.concatenate(found), "right") - 1
 
 
 def lowercased(texts: pa.Array) -> pa.Array:
