@@ -72,6 +72,8 @@ def cases():
             peers = ["tokenizers", *(["datatrove", "gigatoken"] if model == "GPT-2" else [])]
             peers += ["tokenizers_1"] if size == "prose" or model == "GPT-2" else []
             found[f"{model}, {size}"] = lambda source=source, model=model: text_dataset(source(), model), peers
+        for kind in ("word", "char"):
+            found[f"{kind}, {size}"] = lambda source=source, kind=kind: text_dataset(source(), kind), [kind]
     whole = {"field": {"max_length": None}, "batching": {"max_frames": 16384, "oversize": "alone"}}
     tags = {"tags": {"type": "tags", "of": "text"}}
     chat = {"type": "chat", "column": "messages", "max_length": 2048}
@@ -79,8 +81,6 @@ def cases():
     audio = {"fields": {"audio": {"type": "audio", "column": "audio_filepath"}}, "batching": {"max_frames": 20000}}
     plain = ["tokenizers"]
     return found | {
-        "word, prose": (lambda: text_dataset(inputs.prose(), "word"), ["word"]),
-        "char, prose": (lambda: text_dataset(inputs.prose(), "char"), ["char"]),
         "Chinese, BERT": (lambda: text_dataset(inputs.language("zh"), "BERT"), plain),
         "Chinese, GPT-2": (lambda: text_dataset(inputs.language("zh")), plain),
         "Chinese, XLM-R": (lambda: text_dataset(inputs.language("zh"), "XLM-R"), plain),

@@ -1,24 +1,33 @@
-"""Run one task for a rule: in a process of its own, or in Snakemake's where starting one would take longer.
-
-python -m pipeline.build.job RECIPE FOLDER THREADS LOG [DOWNLOAD...]
-"""
+"""Run one task for a rule, and say how it went."""
 
 import errno
 import gc
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from pipeline.build.recipe import Artifacts, Recipe, Task, read_recipe
+from pipeline.build.linked_files import has_linked_files
+from pipeline.build.recipe import Artifacts, Recipe, Task
 from pipeline.build.stages import run_task
 from pipeline.build.workspace import Workspace
 from pipeline.errors import PrepadError, printable
 
 ERROR_MARK = "Error: "
 _QUIET_SECONDS = 2
+_LIGHT_READING = 2 << 20
+_LIGHT_BATCHING = 128 << 20
+
+
+class Order(NamedTuple):
+    recipe: str  # its path
+    folder: str
+    threads: int
+    log: str
+    downloads: list[str]
 
 
 class _Progress:
@@ -56,6 +65,13 @@ def _without_pandas(wanted: bool) -> Iterator[None]:
         del sys.meta_path[: len(finders)]
 
 
+def is_light(recipe: Recipe, task: Task) -> bool:
+    """Whether starting a process, and importing NumPy and Arrow in it, would be much of its time."""
+    if task.stage in ("counts", "vocabularies", "tokens"):
+        return task.bytes <= _LIGHT_READING and not recipe.dataset.transform and not has_linked_files(recipe.dataset)
+    return task.bytes <= _LIGHT_BATCHING or task.stage == "published"
+
+
 def configure_libraries() -> None:
     """Jobs have threads of their own. One thread inside each library also keeps floating-point sums the same."""
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
@@ -63,14 +79,16 @@ def configure_libraries() -> None:
     gc.set_threshold(200_000, 50, 50)  # Records hold no cycles, and are made by the hundred thousand.
 
 
-def run_job(recipe: Recipe, task: Task, threads: int, log: str, downloads: Sequence[str] = ()) -> bool:
-    """Say how it went, in the log and, after a failure, on the terminal."""
+def run_job(recipe: Recipe, order: Order, encoders: dict[str, Any] | None = None) -> bool:
+    """`encoders` carries loaded tokenizers from one job to the next."""
+    task = recipe.by_folder[order.folder]
     label, began = task.describe(recipe.name), time.monotonic()
     progress, failure = _Progress(label), None
-    local = dict(zip(recipe.remote_files(task), downloads, strict=True))
+    local = dict(zip(recipe.remote_files(task), order.downloads, strict=True))
+    artifacts, loaded = Artifacts(Path(recipe.results)), {} if encoders is None else encoders
     try:
         with _without_pandas(wanted=bool(recipe.dataset.transform)):
-            run_task(Workspace(recipe, Path(), Artifacts(Path(recipe.results)), threads, progress.show, local), task)
+            run_task(Workspace(recipe, Path(), artifacts, order.threads, progress.show, local, loaded), task)
     except PrepadError as error:
         failure = str(error)
     except OSError as error:
@@ -81,13 +99,17 @@ def run_job(recipe: Recipe, task: Task, threads: int, log: str, downloads: Seque
     except MemoryError:
         failure = f"{label}: out of memory.\nUse fewer cores, or a smaller shards.size_mb."
     progress.clear()
-    done = f"Done in {time.monotonic() - began:.2f} s{_peak_memory()}."
+    report_outcome(label, order.log, f"Done in {time.monotonic() - began:.2f} s{_peak_memory()}.", failure)
+    return not failure
+
+
+def report_outcome(label: str, log: str, done: str = "", failure: str | None = None) -> None:
+    """In the log and, after a failure, on the terminal."""
     outcome = ERROR_MARK + printable(failure) if failure else done
     with suppress(OSError):
         Path(log).write_text(f"{label}\n{outcome}\n", encoding="utf-8")
     if failure:
         print(outcome, file=sys.stderr)
-    return not failure
 
 
 def _peak_memory() -> str:
@@ -95,19 +117,3 @@ def _peak_memory() -> str:
     with suppress(OSError, IndexError):
         return f", peak memory {int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]) >> 10} MB"
     return ""
-
-
-def main(recipe_path: str, folder: str, threads: str, log: str, *downloads: str) -> None:
-    recipe = read_recipe(Path(recipe_path))
-    task = recipe.by_folder[folder]
-    configure_libraries()
-    if task.stage == "vocabularies":  # The trainers run threads of their own.
-        os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS=threads)
-    succeeded = run_job(recipe, task, int(threads), log, downloads)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(not succeeded)  # Tearing down the libraries takes as long as a small job.
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

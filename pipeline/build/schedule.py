@@ -1,16 +1,15 @@
 """A whole build as the workflow sees it: the recipes of a config, and which of their tasks are still to do."""
 
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from pipeline.build.digests import Digests
+from pipeline.build.dispatch import Dispatcher
 from pipeline.build.housekeeping import build_lock
-from pipeline.build.job import run_job
-from pipeline.build.linked_files import has_linked_files
+from pipeline.build.job import Order
 from pipeline.build.recipe import RECEIPT, STORE, Artifacts, Recipe, Task
 from pipeline.build.results import TokensInfo
 from pipeline.build.survey import Survey
@@ -20,13 +19,6 @@ from pipeline.files import Lock, write_atomically
 _MAX_THREADS = 6  # Each holds a block of some 100 MB.
 _BYTES_A_THREAD = 2 << 20
 _PLANNER_BYTES = 64  # a row
-_LIGHT_READING = 2 << 20
-_LIGHT_BATCHING = 128 << 20
-_ONE_AT_A_TIME = threading.Lock()  # Threads that import a package at once may see it half loaded.
-# A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
-_ALLOCATOR = "GLIBC_TUNABLES=" + ":".join(
-    f"glibc.malloc.{each}" for each in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
-)
 
 
 class Schedule:
@@ -107,20 +99,8 @@ class Job:
     def recipe(self) -> str:
         return str(self._schedule.artifacts.path(self._recipe.path))
 
-    def is_light(self) -> bool:
-        """Whether starting a process, and importing NumPy and Arrow in it, would be much of its time."""
-        task, dataset = self._task, self._recipe.dataset
-        if task.stage in ("counts", "vocabularies", "tokens"):
-            return task.bytes <= _LIGHT_READING and not dataset.transform and not has_linked_files(dataset)
-        return task.bytes <= _LIGHT_BATCHING or task.stage == "published"
-
-    def command(self) -> list[str]:
-        # -P: a user's own pipeline.py in the working directory must not be imported.
-        return ["env", _ALLOCATOR, sys.executable, "-P", "-m", "pipeline.build.job", self.recipe(), self._task.folder]
-
-    def run_here(self, threads: int, log: str, downloads: Sequence[str]) -> bool:
-        with _ONE_AT_A_TIME:
-            return run_job(self._recipe, self._task, threads, log, downloads)
+    def run(self, dispatcher: Dispatcher, threads: int, log: str, downloads: Sequence[str]) -> bool:
+        return dispatcher.run(self._recipe, Order(self.recipe(), self._task.folder, threads, log, list(downloads)))
 
     def receipts(self) -> list[str]:
         """A finished job leaves out what it lacks now, or Snakemake would redo it along with that."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pipeline.build.digests import Digests
 from pipeline.build.recipe import Artifacts, Recipe
@@ -19,6 +20,7 @@ class Workspace:
     threads: int = 1
     report: Callable[[float], None] = field(default=lambda done: None)
     downloads: dict[str, str] = field(default_factory=dict)  # where Snakemake has put each remote input
+    encoders: dict[str, Any] = field(default_factory=dict)  # that earlier jobs have loaded, by content key
 
     def local_path(self, path: str) -> str:
         return self.downloads.get(path, path)

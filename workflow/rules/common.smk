@@ -1,10 +1,12 @@
 # Every job is known before the first one runs. These helpers look up a job by the folder that it makes.
 
+import gc
 import os
 import subprocess
 import sys
 
 from pipeline.build import outcome
+from pipeline.build.dispatch import Dispatcher
 from pipeline.build.job import configure_libraries
 from pipeline.build.recipe import RECEIPT, SHARED_STAGES, STORE
 from pipeline.build.schedule import Schedule
@@ -44,6 +46,7 @@ def say(text):
 
 
 SCHEDULE = make_schedule()
+DISPATCHER = Dispatcher(is_guest=IS_MODULE)
 RESULTS = str(SCHEDULE.artifacts.results)
 REPORT = "report.html"
 UPLOADED = f"uploaded-{content_key(SCHEDULE.config.upload)}"
@@ -115,11 +118,7 @@ def report_command(wildcards, output):
 
 
 def run_job(job, threads, log, downloads=()):
-    # Another workflow's process is not ours to configure.
-    if IS_MODULE or not job.is_light():
-        command = [*job.command(), str(threads), *log, *downloads]
-        shell("{command:q}")
-    elif not job.run_here(threads, log[0], list(downloads)):
+    if not job.run(DISPATCHER, threads, log[0], downloads):
         shell("exit 1")  # Snakemake would add a traceback to an exception of ours.
 
 
@@ -132,6 +131,7 @@ def start():
 
 
 def succeed():
+    gc.freeze()  # Python would spend a tenth of a second collecting Snakemake's objects as it exits.
     say(outcome.finish(SCHEDULE))
 
 

@@ -2,17 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from pipeline.build.part_rows import PartReader
-from pipeline.build.recipe import Task
+from pipeline.build.recipe import Recipe, Task
 from pipeline.build.survey import hook_file, template_files
 from pipeline.build.workspace import Workspace
 from pipeline.config.fields import Shared, Tokenized
 from pipeline.fields.base import Context
+from pipeline.files import content_key
 from pipeline.tokenization.encoder import Encoder
 from pipeline.tokenization.pretrained import MODEL
+
+
+def _encoder_key(recipe: Recipe, owner: str) -> str:
+    files = {name: (path, recipe.digests[path]) for name, path in recipe.tokenizers.get(owner, {}).items()}
+    fitted = [task.folder for task in recipe.find("vocabularies", field=owner)]
+    return content_key(getattr(recipe.dataset.fields[owner], "tokenizer", None), files, fitted)
+
+
+def _encoder(workspace: Workspace, owner: str) -> Encoder:
+    recipe, field = workspace.recipe, workspace.recipe.dataset.fields[owner]
+    assert isinstance(field, Tokenized) and not isinstance(field.tokenizer, Shared)
+    if owner in recipe.tokenizers:
+        return Encoder(field.tokenizer, {name: workspace.root / at for name, at in recipe.tokenizers[owner].items()})
+    fitted = recipe.find("vocabularies", field=owner)[0]
+    return Encoder(field.tokenizer, {MODEL: workspace.artifacts.path(fitted.folder) / MODEL})
 
 
 @contextmanager
@@ -20,17 +35,19 @@ def open_part(workspace: Workspace, task: Task) -> Iterator[tuple[PartReader, Co
     recipe, root = workspace.recipe, workspace.root
     dataset, part = recipe.dataset, recipe.parts[task.split][task.number]
 
-    @cache
-    def encoder_of(owner: str) -> Encoder:
-        field = dataset.fields[owner]
-        assert isinstance(field, Tokenized) and not isinstance(field.tokenizer, Shared)
-        if owner in recipe.tokenizers:
-            return Encoder(field.tokenizer, {name: root / path for name, path in recipe.tokenizers[owner].items()})
-        fitted = recipe.find("vocabularies", field=owner)[0]
-        return Encoder(field.tokenizer, {MODEL: workspace.artifacts.path(fitted.folder) / MODEL})
+    keys = {owner: _encoder_key(recipe, owner) for owner in dataset.vocabulary_users()}
+    for unused in workspace.encoders.keys() - keys.values():
+        del workspace.encoders[unused]
+
+    def encoder_for(name: str) -> Encoder:
+        owner = dataset.vocabulary_owner(name)
+        if keys[owner] not in workspace.encoders:
+            workspace.encoders[keys[owner]] = _encoder(workspace, owner)
+        encoder: Encoder = workspace.encoders[keys[owner]]
+        return encoder
 
     folders = [root / Path(source.paths[0]).parent for source in part.sources] if part.rows else []
-    context = Context(dataset, root, folders, lambda name: encoder_of(dataset.vocabulary_owner(name)))
+    context = Context(dataset, root, folders, encoder_for)
     tokenizers = [path for files in recipe.tokenizers.values() for path in files.values()]
     with workspace.reading(
         [*part.paths, *part.linked, *tokenizers, *template_files(dataset), *filter(None, [hook_file(dataset)])]
