@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 _PIECE_BYTES = 1 << 19
+_SHORT_SPAN_ITEMS, _LONG_SPAN_BYTES = 3, 2048  # on average
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -46,20 +47,25 @@ def renumbered(classes: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
 
 
 def gather_spans(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Concatenate `values[start:start + length]` for every span, with one memcpy a span."""
+    """Concatenate `values[start:start + length]` for every span, in the way that is quickest for their size."""
     total = int(lengths.sum())
     if total == 0:
         return values[:0].copy()
+    ends, item_bytes = starts + lengths, values.nbytes // max(len(values), 1)
+    if min(starts.min(), lengths.min()) < 0 or ends.max() > len(values):
+        raise IndexError("a span lies outside its values")
+    if total < _SHORT_SPAN_ITEMS * len(starts):
+        places = np.repeat(starts - offsets_of(lengths)[:-1], lengths)
+        places += np.arange(total)
+        return values.take(places, 0)
+    if total * item_bytes > _LONG_SPAN_BYTES * len(starts):
+        return np.concatenate([values[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)])
     import pyarrow as pa  # Here, as the stages that see only lengths start faster without it.
 
-    # Arrow's `take` on byte strings is that gather. Every second string is a span; those between are never read.
-    item_bytes = values.nbytes // len(values)
+    # Arrow's `take` on byte strings is one memcpy a span. Every second string is a span; those between are never read.
     bounds = np.empty(2 * len(starts) + 2, np.int64)
     bounds[0], bounds[-1] = 0, len(values)
-    bounds[1:-1:2] = starts
-    np.add(starts, lengths, out=bounds[2:-1:2])
-    if bounds.view(np.uint64).max() > len(values) or lengths.min() < 0:
-        raise IndexError("a span lies outside its values")
+    bounds[1:-1:2], bounds[2:-1:2] = starts, ends
     bounds *= item_bytes
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(np.ascontiguousarray(values))]
     strings = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
@@ -117,8 +123,9 @@ class Ragged:
     def concat(cls, blocks: Sequence["Ragged"]) -> "Ragged":
         if len(blocks) == 1:
             return blocks[0]
-        values = np.concatenate([block.values for block in blocks])
-        return cls.from_lengths(values, np.concatenate([block.lengths for block in blocks]))
+        values, bases = np.concatenate([block.values for block in blocks]), accumulate(len(b.values) for b in blocks)
+        ends = (block.offsets[1:] + base for block, base in zip(blocks[1:], bases, strict=False))
+        return cls(values, np.concatenate([blocks[0].offsets, *ends]))
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -138,7 +145,9 @@ class Ragged:
         return Ragged.from_lengths(gather_spans(self.values, self.offsets[rows] + starts, lengths), lengths)
 
     def take(self, rows: np.ndarray) -> "Ragged":
-        return self.slices(rows, 0, self.offsets[rows + 1] - self.offsets[rows])
+        starts = self.offsets.take(rows)
+        lengths = self.offsets[1:].take(rows) - starts
+        return Ragged.from_lengths(gather_spans(self.values, starts, lengths), lengths)
 
     def merged(self, groups: np.ndarray) -> "Ragged":
         """Join consecutive rows. `groups` holds offsets that count rows."""

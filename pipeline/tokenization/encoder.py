@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.config.fields import Char, Counted, Jieba, Pretrained, TokenizerSettings
 from pipeline.errors import InputError
@@ -20,6 +19,7 @@ from pipeline.tokenization.cuts import Cuts, find_cuts
 from pipeline.tokenization.piece_cache import Encode, PieceCache
 from pipeline.tokenization.pretrained import MODEL, SENTENCEPIECE
 from pipeline.tokenization.reference import Frame, SentencePieceReference, open_reference
+from pipeline.tokenization.string_table import ABSENT, StringTable
 from pipeline.tokenization.unigram import UnigramEngine, is_plain_unigram
 from pipeline.tokenization.words import code_points, lowercased, segmented
 
@@ -83,14 +83,17 @@ class Encoder:
         """A counted vocabulary, in id order."""
         return pa.array(list(msgspec.json.decode(self.files[MODEL].read_bytes())["model"]["vocab"]), pa.large_string())
 
+    @cached_property
+    def _word_ids(self) -> StringTable:
+        table = StringTable()
+        table.add(self._tokens)
+        return table
+
     def _words(self, pieces: pa.Array) -> Ragged:
         assert isinstance(self.settings, Counted)
         words, groups = words_of(pieces, self.settings)
-        coded = words.dictionary_encode()
-        matches = pc.index_in(self._tokens, value_set=coded.dictionary).fill_null(-1).to_numpy()
-        ids = np.full(len(coded.dictionary) + 1, UNK, np.int32)
-        ids[matches] = np.arange(len(matches))  # Tokens that do not occur here land in the spare last place.
-        return Ragged(ids[coded.indices.to_numpy()], groups)
+        ids = self._word_ids.find(words)
+        return Ragged(np.where(ids == ABSENT, UNK, ids).astype(np.int32), groups)
 
     @cached_property
     def _character_ids(self) -> np.ndarray:

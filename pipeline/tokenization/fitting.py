@@ -52,8 +52,9 @@ def _normalizer(settings: Counted | Trained, *, escape: bool) -> Any:
 
 
 def _fit_counted(settings: Counted, counts: Sequence[Path], specials: list[str]) -> bytes:
-    tokens = most_frequent(counts, settings.vocab_size, settings.min_count)["token"].to_pylist()
-    vocabulary = list(dict.fromkeys(specials + tokens))[: settings.vocab_size]
+    tokens = most_frequent(counts, settings.vocab_size, settings.min_count)["token"]
+    ordinary = tokens.filter(pc.invert(pc.is_in(tokens, pa.array(specials, tokens.type))))
+    vocabulary = (specials + ordinary.to_pylist())[: settings.vocab_size]
     tokenizer = Tokenizer(models.WordLevel({}, unk_token="<unk>"))
     tokenizer.normalizer = _normalizer(settings, escape=not isinstance(settings, Char))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
