@@ -59,7 +59,7 @@ class Dispatcher:
         task = recipe.by_folder[order.folder]
         is_alone = self._is_guest or _needs_own_process(recipe, task)
         waiting = None
-        if not is_alone:
+        if not is_alone and task.stage != "published":  # That stays in the process that holds the lock.
             with suppress(IndexError):
                 waiting = self._idle.pop()
         if not waiting and is_light(recipe, task) and not self._is_guest:

@@ -27,16 +27,14 @@ def has_linked_files(dataset: Dataset) -> bool:
 
 def _list_names(part: Part, dataset: Dataset) -> Listing:
     from pipeline.build.part_rows import PartReader
+    from pipeline.fields.array import file_names
     from pipeline.fields.base import Encoded
-    from pipeline.fields.values import scalar_text, strings
 
     columns = [field.columns(name)[0] for name, field in dataset.fields.items() if isinstance(field, Features)]
     listing: Listing = []
     for rows, _ in PartReader(part, dataset, Path()).all_rows():
-        names = [strings(rows.columns[column], column, Encoded(), True, scalar_text).to_pylist() for column in columns]
-        listing += [
-            (source, [name.strip() for name in row]) for source, *row in zip(rows.sources.tolist(), *names, strict=True)
-        ]
+        names = [file_names(rows, column, Encoded(), optional=True) for column in columns]
+        listing += [(source, row) for source, *row in zip(rows.sources.tolist(), *names, strict=True)]
     return listing
 
 

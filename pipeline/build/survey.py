@@ -26,7 +26,7 @@ VERSIONS: dict[Stage, int] = {
     "tokens": 1,
     "shapes": 1,
     "plans": 1,
-    "shards": 1,
+    "shards": 2,
     "published": 1,
 }
 WRITER_BYTES = 512 << 20  # of raw input, for one job that writes shards

@@ -1,7 +1,8 @@
 """Commands that make or remove things."""
 
-import os
+import gc
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -28,10 +29,10 @@ def snakefile() -> Path:
     return package / "packaged" / "Snakefile" if (package / "packaged").exists() else package.parent / "Snakefile"
 
 
-def snakemake_command(config: str, arguments: tuple[str, ...] = ()) -> list[str]:
+def snakemake_arguments(config: str, arguments: tuple[str, ...] = ()) -> list[str]:
     chosen = any(re.match(r"--cores|--jobs|--(workflow-)?profile|-[cj]", argument) for argument in arguments)
     options = ["--configfile", config, *(() if chosen else ("--cores", "all")), "--snakefile", str(snakefile())]
-    return [sys.executable, "-P", "-m", "snakemake", *options, *arguments]
+    return [*options, *arguments]
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
@@ -62,7 +63,9 @@ def build(arguments: tuple[str, ...]) -> None:
             and (profiles / each).is_dir()
         ):
             rest[at] = str(profiles / each)
-    os.execv(sys.executable, snakemake_command(config, tuple(rest)))
+    sys.argv[1:] = snakemake_arguments(config, tuple(rest))
+    gc.set_threshold(200_000)  # Snakemake would spend a fifth of its start collecting what it has just imported.
+    runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
 
 
 @click.command()

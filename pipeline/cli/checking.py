@@ -123,7 +123,7 @@ def _repair(folder: "LocalFolder") -> list[str]:
 
     import msgspec
 
-    from pipeline.cli.building import snakemake_command
+    from pipeline.cli.building import snakemake_arguments
     from pipeline.errors import DatasetError
     from pipeline.inspection.repair import condemn
 
@@ -132,6 +132,7 @@ def _repair(folder: "LocalFolder") -> list[str]:
         with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
             file.write(msgspec.yaml.encode(config))
             file.flush()
-            if subprocess.run(snakemake_command(file.name), cwd=root, stdout=sys.__stderr__, check=False).returncode:
+            command = [sys.executable, "-P", "-m", "snakemake", *snakemake_arguments(file.name)]
+            if subprocess.run(command, cwd=root, stdout=sys.__stderr__, check=False).returncode:
                 raise DatasetError("The repair failed; see the build's message above.")
     return faults

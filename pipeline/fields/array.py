@@ -11,12 +11,17 @@ from pipeline.config.fields import Features
 from pipeline.fields.base import Encoded, Field, sequence_layout
 from pipeline.fields.lengths import fit_sequence
 from pipeline.fields.number import usual_tail
-from pipeline.fields.values import BadValue, note_missing, scalar_text, strings
+from pipeline.fields.values import BadValue, each_value, note_missing, scalar_text
 from pipeline.layout import Layout
 from pipeline.ragged import Ragged
 from pipeline.readers.rows import Rows
 
 F = TypeVar("F", bound=Features)
+
+
+def file_names(rows: Rows, column: str, encoded: Encoded, optional: bool) -> list[str]:
+    """As the manifest spells them; empty where a row has none."""
+    return [name.strip() for name in each_value(rows.columns[column], column, encoded, optional, scalar_text, "")]
 
 
 class ArrayField(Field[F]):
@@ -25,12 +30,6 @@ class ArrayField(Field[F]):
     def layout(self) -> Layout:
         dtype = self.settings.dtype
         return sequence_layout(self.name, f"{self.name}_features", dtype, dtype, 0.0)
-
-    def file_names(self, rows: Rows, encoded: Encoded) -> list[str]:
-        """As the manifest spells them; empty where a row has none."""
-        column = self.columns[0]
-        names = strings(rows.columns[column], column, encoded, self.settings.optional, scalar_text).to_pylist()
-        return [name.strip() for name in names]
 
     def load(self, path: Path, rows: Rows, row: int) -> np.ndarray:
         """[T, D]"""
@@ -45,7 +44,7 @@ class ArrayField(Field[F]):
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, dtype = Encoded(), self.settings.dtype
         loaded: dict[int, np.ndarray] = {}
-        for row, name in enumerate(self.file_names(rows, encoded)):
+        for row, name in enumerate(file_names(rows, self.columns[0], encoded, self.settings.optional)):
             if not name:
                 note_missing(encoded, row, self.columns[0], self.settings.optional)
                 continue

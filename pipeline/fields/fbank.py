@@ -24,7 +24,8 @@ class Fbank:
         self._length = int(rate * settings.frame_length_ms / 1000)
         self._shift = int(rate * settings.frame_shift_ms / 1000)
         self._size = 1 << (self._length - 1).bit_length()
-        self._window = (np.hanning(self._length) ** 0.85 * _INT16_SCALE).astype(np.float32)  # Povey's
+        window = (np.hanning(self._length) ** 0.85 * _INT16_SCALE).astype(np.float32)  # Povey's
+        self._windows = np.tile(np.pad(window, (0, self._size - self._length)), (_FRAMES_AT_ONCE, 1))
         corners = np.linspace(_mel(_LOWEST_HZ), _mel(rate / 2), settings.mel_bins + 2)
         bins = _mel(np.fft.rfftfreq(self._size, 1 / rate))[:, None]
         triangles = 1 - np.abs(bins - corners[1:-1]) / (corners[1] - corners[0])
@@ -54,7 +55,8 @@ class Fbank:
         for start in range(0, count, _FRAMES_AT_ONCE):
             some = slice(start, min(start + _FRAMES_AT_ONCE, count))
             work = padded[: some.stop - start]
-            np.multiply(frames[some] - dc[some], self._window, out=work[:, : self._length])
+            np.subtract(frames[some], dc[some], out=work[:, : self._length])
+            work *= self._windows[: len(work)]
             parts = self._rfft(work).view(np.float32)
             np.square(parts, out=parts)
             for rows, columns, filters in self._bands:

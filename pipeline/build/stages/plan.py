@@ -47,9 +47,9 @@ def plan_split(workspace: Workspace, task: Task) -> None:
         tables = {"segments": narrowed(packs.segments), "pack_offsets": packs.offsets}
     else:
         free, weights = details[:, 2:], np.stack([np.ones(len(details), details.dtype), details[:, 0]], 1)
-    weights = narrowed(weights)[members.values]
+    weights = narrowed(weights).take(members.values, 0)
     layout = _with_rows(info.layout, len(details), packed=packs is not None)
-    widths = _widths(layout, planned, members.with_values(free[members.values]).row_maxima(), dataset)
+    widths = _widths(layout, planned, members.with_values(free.take(members.values, 0)).row_maxima(), dataset)
     layout = _as_stored(layout, info, dataset, int(widths.max()))
     totals = np.add.reduceat(weights, members.offsets[:-1], dtype=np.int64)
     index = np.column_stack([totals, members.lengths, plan.heights, widths])

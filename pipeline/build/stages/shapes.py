@@ -31,14 +31,15 @@ def shape_info(workspace: Workspace, task: Task) -> None:
 
     names = [axis.name for axis in infos[0].layout.axes]
     columns = [*range(len(EXAMPLE_COLUMNS)), *(len(EXAMPLE_COLUMNS) + names.index(axis.name) for axis in layout.axes)]
-    table = np.empty((sum(info.examples for info in infos), len(columns)), np.int32)
+    table = np.empty((sum(info.examples for info in infos), len(columns)), np.int32, order="F")  # worked on by column
     unknown: dict[int, str] = {}
     start = 0
     for part, info, (files, first_line) in zip(parts, infos, places, strict=True):
         own = table[start : start + info.examples]
         stored = np.fromfile(artifacts.path(part.folder) / EXAMPLE_TABLE, np.int32)
-        own[:] = stored.reshape(-1, len(EXAMPLE_COLUMNS) + len(names))[:, columns]
-        own[:, SOURCE] = np.array([numbers[0] for numbers in files])[own[:, SOURCE]]
+        for place, column in enumerate(columns):
+            own[:, place] = stored[column :: len(EXAMPLE_COLUMNS) + len(names)]
+        own[:, SOURCE] = np.array([numbers[0] for numbers in files], np.int32).take(own[:, SOURCE])
         own[:, LINE] += first_line
         unknown |= {start + example: reason for example, reason in _unknown_classes(workspace, part, info)}
         start += info.examples

@@ -4,16 +4,22 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.build.recipe import Task
 from pipeline.build.results import ShapesInfo
+from pipeline.build.split_planning import batch_bytes
 from pipeline.build.threads import in_order
 from pipeline.build.workspace import Workspace
 from pipeline.files import StoredFile, atomic_writer, describe_file
+from pipeline.ragged import offsets_of
 from pipeline.shards.assembly import Assembler
 from pipeline.shards.manifest import Split
 from pipeline.shards.shard import write_shard
-from pipeline.shards.stored_plan import StoredPlan
+from pipeline.shards.stored_plan import HEIGHT, WIDTHS, StoredPlan
 from pipeline.shards.token_store import TokenStore
+
+_ROW_COST = 100  # Fetching a row takes as long as copying this many bytes.
 
 
 def write_one(
@@ -26,6 +32,15 @@ def write_one(
     return describe_file(folder, path)
 
 
+def _own_shards(split: Split, plan: StoredPlan, task: Task) -> list[int]:
+    """Writers get equal work. Shards are of one size, but those of short rows take longer."""
+    heights = plan.index[:, HEIGHT]
+    work = batch_bytes(split.layout, heights, plan.index[:, WIDTHS:], 0).astype(np.int64) + _ROW_COST * heights
+    work = np.add.reduceat(work, offsets_of(np.array(split.shard_batches))[:-1])
+    writers = (np.cumsum(work) - work // 2) * task.of // (work.sum() + 1)
+    return list(np.flatnonzero(writers == task.number).tolist())
+
+
 def write_shards(workspace: Workspace, task: Task) -> None:
     artifacts = workspace.artifacts
     plan_folder, shapes_folder = task.needs[:2]
@@ -34,8 +49,7 @@ def write_shards(workspace: Workspace, task: Task) -> None:
     assembler = Assembler(
         split.layout, plan, TokenStore(artifacts.results, artifacts.info(shapes_folder, ShapesInfo).parts)
     )
-    count, shard_format = len(split.shard_batches), workspace.recipe.dataset.shards.format
-    numbers = range(count * task.number // task.of, count * (task.number + 1) // task.of)
+    numbers, shard_format = _own_shards(split, plan, task), workspace.recipe.dataset.shards.format
     jobs = (
         partial(write_one, assembler, split, number, artifacts.path(task.folder), task.split, shard_format)
         for number in numbers
