@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline import masks
     from pipeline.batching.planner import plan_batches
+    from pipeline.cli.building import snakefile
     from pipeline.config import CacheStrategy, LazyStrategy
     from pipeline.errors import PrepadError
-    from pipeline.loading import masks
     from pipeline.loading.batch import Batch
     from pipeline.loading.in_memory import pad_batch
     from pipeline.loading.indexed import ShardDataset
@@ -30,6 +31,7 @@ __all__ = [
     "masks",
     "pad_batch",
     "plan_batches",
+    "snakefile",
     "varlen_arguments",
 ]
 
@@ -44,13 +46,14 @@ _HOMES = {
     "causal_lm_inputs": "loading.packed",
     "pad_batch": "loading.in_memory",
     "plan_batches": "batching.planner",
+    "snakefile": "cli.building",
     "varlen_arguments": "loading.packed",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "masks":
-        return import_module("pipeline.loading.masks")
+        return import_module("pipeline.masks")
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)

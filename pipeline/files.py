@@ -10,10 +10,12 @@ from typing import Any, BinaryIO
 import msgspec
 import xxhash
 
+from pipeline.record import Record
+
 TEMPORARY_SUFFIX = ".partial"
 
 
-class StoredFile(msgspec.Struct, frozen=True):
+class StoredFile(Record, msgspec.Struct, frozen=True):
     path: str
     bytes: int
     checksum: str

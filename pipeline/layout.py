@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from pipeline.files import StoredFile
+from pipeline.record import Record
 
 IGNORED = -100  # The target that torch's losses skip.
 FILLER_ROW = -1
@@ -13,7 +14,7 @@ SEGMENT_AXIS = "segments.count"
 EXAMPLE_COLUMNS = ("source", "line", "supervised", "opens_row")
 
 
-class ArraySpec(Struct, frozen=True, omit_defaults=True):
+class ArraySpec(Record, Struct, frozen=True, omit_defaults=True):
     """One padded tensor, of shape [rows, *widths of `axes`, *tail]."""
 
     key: str
@@ -30,7 +31,7 @@ class ArraySpec(Struct, frozen=True, omit_defaults=True):
     meaning: Literal["value", "class", "multi_hot", "position"] = "value"
 
 
-class Axis(Struct, frozen=True, omit_defaults=True):
+class Axis(Record, Struct, frozen=True, omit_defaults=True):
     """A dimension whose width varies between batches."""
 
     name: str
@@ -39,7 +40,7 @@ class Axis(Struct, frozen=True, omit_defaults=True):
     rounded: bool = True  # by pad_to_multiple
 
 
-class Targets(Struct, frozen=True, omit_defaults=True):
+class Targets(Record, Struct, frozen=True, omit_defaults=True):
     """How `labels` are derived from a field's ids when a batch is served."""
 
     field: str
@@ -48,7 +49,7 @@ class Targets(Struct, frozen=True, omit_defaults=True):
     start_id: int | None = None  # what a decoder's input starts with, if the ids do not start with bos
 
 
-class Layout(Struct, frozen=True, omit_defaults=True):
+class Layout(Record, Struct, frozen=True, omit_defaults=True):
     arrays: list[ArraySpec]
     axes: list[Axis]
     targets: Targets | None = None
@@ -68,7 +69,7 @@ class Layout(Struct, frozen=True, omit_defaults=True):
         return [names.index(name) for name in spec.axes]
 
 
-class Vocabulary(Struct, frozen=True):
+class Vocabulary(Record, Struct, frozen=True):
     size: int  # one more than the largest id
     pad_id: int
     unk_id: int | None

@@ -16,7 +16,7 @@ from pipeline.build.schedule import Schedule
 from pipeline.build.stages import run_task
 from pipeline.build.workspace import Workspace
 from pipeline.cli import main
-from pipeline.config.parsing import load_config
+from pipeline.config.yaml_files import load_config
 
 REPOSITORY = Path(__file__).parents[1]
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"

@@ -228,3 +228,43 @@ def test_every_recipe_builds_and_every_command_reads_it(project, hub):
     assert len(datasets) >= 10
     for name in datasets:
         assert all(project.cli(command, name) for command in ("info", "show", "verify", "plan", "report"))
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": "train_latest.csv", "test": "test.csv"},
+        {"train": "contest_train.csv", "valid": "dev.csv"},
+        {"train": "invalid-claims.csv", "valid": "ReviewsValidation.csv", "test": "newstest2014.csv"},
+        {"train": "pretrain.csv", "valid": "valid/part-0.csv", "test": "pretrain_testset.csv"},
+    ],
+)
+def test_init_finds_a_split_by_a_whole_word_of_its_name(project, splits):
+    files = [project.write(name, "text\nthe ferry leaves at noon\n") for name in splits.values()]
+    assert yaml.safe_load(project.cli("init", *files, "--name", "d", "-o", "-"))["datasets"]["d"]["splits"] == splits
+
+
+@pytest.mark.parametrize(
+    ("lines", "types"),
+    [
+        (["tokens,ner_tags", *["\"['Ana', 'left']\",\"['B-PER', 'O']\""] * 3], ["text", "tags"]),
+        (["text,labels", *(f'a b c d,"{each}"' for each in ("x", "y", "x,y"))], ["text", "multilabel"]),
+        (["text,label", *(f'a b c d,"{each}"' for each in ("x", "Sci, Tech"))], ["text", "label"]),
+        (["text,label", "a b c d,0.0", "a b c e,1.0"], ["text", "label"]),
+    ],
+)
+def test_init_sees_lists_and_classes_as_pandas_writes_them(project, lines, types):
+    assert initialised(project, project.write("a.csv", lines))[0] == types
+
+
+def test_init_takes_a_test_split_of_minus_ones_for_unlabelled(project):
+    project.write("train.csv", "text,label\na b c d,0\na b c e,1\n")
+    initialised(project, "train.csv", project.write("test.csv", "text,label\na b c,-1\n"))
+    assert (project.column("label"), project.column("label", "test")) == ([0, 1], [-100])
+
+
+def test_plan_and_prune_refuse_what_makes_no_sense(built):
+    assert "exactly one field" in built.cli("plan", "data", "--pack", 64, status=1)
+    over = sum(len(text.split()) > 4 for text in sentences(200))
+    assert f"max_frames=4: {over} rows alone break the bound" in built.cli("plan", "data", "--max-frames", 4)
+    assert "is one dataset" in built.cli("prune", "results/data", status=1)

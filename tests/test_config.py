@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline import PrepadError
-from pipeline.config.parsing import load_config
+from pipeline.config.yaml_files import load_config
 
 TEXT = {"type": "text"}
 

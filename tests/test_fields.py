@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pipeline import PrepadError
-from tests.project import BERT, T5, pretrained, sentences
+from tests.project import BERT, T5, as_lists, pretrained, sentences
 
 TEXT = {"type": "text"}
 
@@ -231,3 +231,42 @@ def test_a_hook_sees_a_column_under_one_name_and_may_return_numpy_values(project
     project.write("hook.py", "import numpy\ndef f(rs): return [{'text': ' '.join(r), 'y': numpy.ones(2)} for r in rs]")
     project.build(project.write("a.csv", "Text\na\n"), {"text": TEXT, "y": {"type": "number"}}, transform="hook.py:f")
     assert project.texts() == ["text _row"] and project.column("y") == [[1, 1]]
+
+
+def test_an_empty_cell_of_an_optional_field_is_as_missing_as_null(project):
+    fields = {
+        "text": {"type": "text"},
+        "target": {"type": "text", "optional": True, "bos": True, "eos": True, "labels": "teacher_forcing"},
+        "topics": {"type": "multilabel", "optional": True},
+    }
+    rows = [{"text": "a", "target": "b", "topics": "x"}, {"text": "c", "target": None, "topics": None}]
+    project.write("a.csv", "text,target,topics\na,b,x\nc,,\n")
+    project.write("b.csv", "text,target,topics\nc,,\n")
+    project.write("a.jsonl", rows)
+    project.write("b.jsonl", rows[1:])
+    served = []
+    for ending in ("csv", "jsonl"):
+        project.build(fields=fields, splits={"train": f"a.{ending}", "test": f"b.{ending}"})
+        served.append([as_lists(project.loader(split)) for split in ("train", "test")])
+    assert served[0] == served[1] and "labels" not in served[0][1][0]
+
+
+def test_a_class_in_two_spellings_is_refused_unless_both_are_listed(project):
+    project.write("a.csv", "text,y\na,1\nb,1.0\n")
+    with pytest.raises(PrepadError, match=r"both the classes 1 and 1\.0"):
+        project.build("a.csv", {"text": {"type": "text"}, "y": {"type": "label"}})
+    project.build("a.csv", {"text": {"type": "text"}, "y": {"type": "label", "classes": ["1", "1.0"]}})
+    assert project.column("y") == [0, 1]
+
+
+def test_a_point_among_decimal_commas_is_never_guessed_at(project):
+    project.write("a.csv", "text;y\na;2,5\nb;1.250\n")
+    with pytest.raises(PrepadError, match=r"line 3: .* the point is ambiguous"):
+        project.build("a.csv", {"text": {"type": "text"}, "y": {"type": "number"}})
+    project.build("a.csv", {"text": {"type": "text"}, "y": {"type": "number", "decimal": ","}})
+    assert project.column("y") == [2.5, 1250]
+
+
+def test_a_template_with_a_format_is_refused(project):
+    with pytest.raises(PrepadError, match="columns go in as they are"):
+        project.build(project.write("train.txt", ["a"]), {"text": {"type": "text", "template": "{text:.5}"}})

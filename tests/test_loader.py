@@ -268,3 +268,13 @@ def test_cuda_batches_equal_cpu_batches_while_the_device_is_busy(project, option
 def test_a_dataloader_pins_batches(project):
     batch = next(iter(DataLoader(ShardDataset(build(project).dataset), batch_size=None, pin_memory=True)))
     assert all(tensor.is_pinned() for tensor in batch.values())
+
+
+def test_the_manifest_reads_by_key_all_the_way_down_and_bad_arguments_are_explained(project):
+    project.build(project.write("train.txt", ["a b"]))
+    manifest = project.loader().manifest
+    assert manifest["splits"]["train"]["shards"][0]["path"] == project.manifest["splits"]["train"]["shards"][0]["path"]
+    assert manifest["fields"]["text"]["vocabulary"]["size"] == 6
+    for name, value in (("device", "gpu"), ("seed", None)):
+        with pytest.raises(PrepadError, match=name):
+            project.loader(**{name: value})

@@ -69,10 +69,10 @@ def test_all_nine_pairs_serve_the_same_batches_and_keep_what_they_say(project, m
 def test_work_on_first_use_is_done_once_by_many_processes(project):
     build(project, lazy="all")
     script = (
-        "from pipeline.build import recipe; from pipeline.loading.stored_split import StoredSplit\n"
+        "from pipeline.build.artifacts import Artifacts; from pipeline.loading.stored_split import StoredSplit\n"
         "from pipeline.loading.folders import open_folder\n"
-        "seal = recipe.Artifacts.seal\n"
-        "recipe.Artifacts.seal = lambda self, folder, *rest: (print(folder), seal(self, folder, *rest))\n"
+        "seal = Artifacts.seal\n"
+        "Artifacts.seal = lambda self, folder, *rest: (print(folder), seal(self, folder, *rest))\n"
         "stored = StoredSplit(open_folder('results/data'), 'train')\n"
         "assert sum(len(stored.batch(n)['row']) for n in range(len(stored))) == 400"
     )

@@ -1,5 +1,6 @@
 """The fast paths against `tokenizers` itself."""
 
+import json
 import os
 import random
 from pathlib import Path
@@ -158,6 +159,19 @@ def test_blocks_of_empty_or_doubtful_rows_keep_their_rows_on_gigatoken(hub, name
     for block in ([""], ["", ""], ["\uffff"], ["", "a\x04b 12", "<|endoftext|>", ""]):
         ids = engine(pa.array(block, pa.large_string()))
         assert [ids[row].tolist() for row in range(len(ids))] == [reference.tokenizer.encode(t).ids for t in block]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+@pytest.mark.parametrize("oddity", ["tokens outside the alphabet", "repeated merges"])
+def test_a_bpe_file_that_was_extended_by_hand_stays_exact(hub, tmp_path, name, oddity):
+    saved = json.loads(Path(hub(name)).read_bytes())
+    model = saved["model"]
+    if oddity == "repeated merges":
+        model["merges"] += model["merges"][:3]
+    else:
+        model["vocab"] |= {token: number for number, token in enumerate(["\n", " the", "\x04"], len(model["vocab"]))}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    assert_exact(tmp_path / "tokenizer.json", ["in the things that are", "a\x04b", "b\n\n c"] * 6000)
 
 
 def test_the_word_cache_is_exact_for_gpt2_too(hub, monkeypatch):

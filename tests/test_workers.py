@@ -1,5 +1,6 @@
 """Jobs in worker processes, which outlive them."""
 
+import os
 import subprocess
 
 import pytest
@@ -10,7 +11,7 @@ from pipeline import ShardLoader
 from pipeline.build import outcome
 from pipeline.build.dispatch import Dispatcher
 from pipeline.build.schedule import Schedule
-from pipeline.config.parsing import load_config
+from pipeline.config.yaml_files import load_config
 from tests.project import as_lists, pretrained, sentences
 
 
@@ -66,12 +67,20 @@ def test_a_hook_never_shares_its_process(project, processes):
 
 
 @pytest.mark.parametrize(
-    ("ending", "message"), [("os.kill(os.getpid(), 9)", "lack of memory"), ("os._exit(0)", "ended with status 0")]
+    ("ending", "message"),
+    [
+        ("os.kill(os.getpid(), 9)", "lack of memory"),
+        ("os._exit(0)", "ended with status 0"),
+        ("os.fork() and os._exit(3); open('release').read(); os._exit(0)", "ended with status 3"),
+    ],
 )
 def test_a_process_that_dies_fails_its_job_with_the_cause(project, processes, ending, message):
     project.write("hook.py", f"import os\ndef f(rows):\n    {ending}")
     project.configure(project.write("train.txt", ["a b"]), transform="hook.py:f")
+    os.mkfifo("release")  # A forked child waits on it, with the connection open.
     assert message in dispatch() and len(processes) == 1
+    if "fork" in ending:
+        open("release", "w").close()
 
 
 def test_no_worker_outlives_a_build(project):

@@ -1,5 +1,6 @@
 """`max_shapes`: choose the few batch shapes that waste least, filler rows included."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -24,8 +25,8 @@ def choose_buckets(shapes: np.ndarray, bounds: Bounds, limit: int) -> list[np.nd
     """Groups of rows that will each share one shape, widest first."""
     chooser = _Chooser(shapes, bounds)
     everything = narrowed(np.arange(len(shapes)))
-    ways = [partial(chooser.along, axis=axis) for axis in range(shapes.shape[1])]
-    ways += [partial(chooser.by_halving)] * (shapes.shape[1] > 1)
+    ways: list[Callable[..., list[np.ndarray]]] = [partial(chooser.along, axis=axis) for axis in range(shapes.shape[1])]
+    ways += [chooser.by_halving] * (shapes.shape[1] > 1)
     best = min((way(everything, limit=limit) for way in ways), key=chooser.total_cost)
     if not np.isfinite(chooser.total_cost(best)):
         raise ConfigError(f"batching.max_shapes: no {limit} shapes hold all rows within the bounds. Raise it, or them.")

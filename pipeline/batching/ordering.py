@@ -47,7 +47,7 @@ def descending(keys: np.ndarray) -> np.ndarray:
     return ascending(keys.max(initial=0) - keys)
 
 
-def banded_order(shapes: np.ndarray, bounds: Bounds, band_scale: float = 1.0) -> np.ndarray:
+def banded_order(shapes: np.ndarray, bounds: Bounds, band_scale: float) -> np.ndarray:
     """Longest first on the first axis, in bands, with each band ordered by the axes after it.
 
     A plain sort by (T, U) leaves too few rows of each T to match them on U. A band trades a little padding on T for

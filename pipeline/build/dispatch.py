@@ -39,11 +39,22 @@ class _Worker:
     def run(self, order: Order) -> bool | None:
         """None if the process has ended."""
         try:
+            self._connection.settimeout(None)
             self._connection.sendall(msgspec.json.encode(order) + b"\n")
-            answer = self._connection.recv(1)
+            answer = self._answer()
         except ConnectionError:
             return None
         return bool(answer[0]) if answer else None
+
+    def _answer(self) -> bytes:
+        """A child that a hook has forked may hold the connection open after the worker has died."""
+        self._connection.settimeout(1)
+        while True:
+            has_ended = self._process.poll() is not None
+            with suppress(TimeoutError):
+                return self._connection.recv(1)
+            if has_ended:
+                return b""
 
     def stop(self) -> int:
         self._connection.close()
@@ -73,7 +84,7 @@ class Dispatcher:
         status = worker.stop()
         if succeeded is None and waiting and not status:  # It had stopped waiting.
             return self.run(recipe, order)
-        if succeeded is None:
+        if succeeded is None and status != -signal.SIGINT:
             label = task.describe(recipe.name)
             killed = "was killed, perhaps for lack of memory.\nUse fewer cores, or a smaller shards.size_mb."
             cause = killed if status == -signal.SIGKILL else f"ended with status {status}."

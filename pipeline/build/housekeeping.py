@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pipeline.build.recipe import RECEIPT, SHARED_STAGES, STORE, Recipe, read_recipe
+from pipeline.build.artifacts import RECEIPT
+from pipeline.build.recipe import SHARED_STAGES, STORE, Recipe, read_recipe
 from pipeline.build.stages.publish import first_use_key
-from pipeline.build.survey import keeps_tokens
 from pipeline.files import Lock
 from pipeline.shards.manifest import MANIFEST, read_manifest
 
@@ -21,7 +21,7 @@ def build_lock(results: Path) -> Lock:
 
 def _keys(recipe: Recipe) -> set[str]:
     dataset = recipe.dataset
-    keys = {task.key for task in recipe.tasks if keeps_tokens(dataset) or task.stage not in ("counts", "tokens")}
+    keys = {task.key for task in recipe.tasks if task.is_kept(dataset)}
     return keys | {first_use_key(task, dataset.shards.format) for task in recipe.tasks if task.stage == "plans"}
 
 
@@ -78,7 +78,7 @@ def remove(path: Path) -> None:
 
 def discard_uncached_tokens(results: Path, recipes: Iterable[Recipe]) -> None:
     """`cache: none`: tokens go once the shards are published, unless another dataset keeps them."""
-    passing = {results / task.folder for recipe in recipes if not keeps_tokens(recipe.dataset) for task in recipe.tasks}
+    passing = {results / task.folder for recipe in recipes if not recipe.dataset.keeps_tokens for task in recipe.tasks}
     for path in unneeded(results) if any(path.exists() for path in passing) else ():
         if path in passing:
             remove(path)

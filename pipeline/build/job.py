@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeline.build.artifacts import Artifacts
 from pipeline.build.linked_files import has_linked_files
-from pipeline.build.recipe import Artifacts, Recipe, Task
+from pipeline.build.recipe import Recipe, Task
 from pipeline.build.stages import run_task
 from pipeline.build.workspace import Workspace
 from pipeline.errors import PrepadError, printable
@@ -74,7 +75,7 @@ def is_light(recipe: Recipe, task: Task) -> bool:
 
 def configure_libraries() -> None:
     """Jobs have threads of their own. One thread inside each library also keeps floating-point sums the same."""
-    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
+    os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")})
     os.environ.update(TOKENIZERS_PARALLELISM="false", ARROW_DEFAULT_MEMORY_POOL="system")  # One pool with NumPy's.
     gc.set_threshold(200_000, 50, 50)  # Records hold no cycles, and are made by the hundred thousand.
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from pipeline.build.recipe import Part
+from pipeline.build.recipe import LINKED_ROWS, Part
 from pipeline.build.threads import in_order
 from pipeline.config import Dataset
 from pipeline.config.fields import SequenceSettings
@@ -23,7 +23,6 @@ from pipeline.readers.streams import BLOCK_BYTES
 
 T = TypeVar("T")
 Taken = tuple[Rows, list[Rejection]]  # with the rows that the hook dropped
-_LINKED_ROWS = 8  # A row with an audio file is worth megabytes of text.
 
 
 class PartReader:
@@ -33,8 +32,8 @@ class PartReader:
             raw_files(source, dataset.read, lambda path: str(root / local_path(path))) for source in part.sources
         ]
         self._hook, self._hook_lock = None, Lock()
-        if dataset.transform:
-            path, function = dataset.transform.rsplit(":", 1)
+        if dataset.hook:
+            path, function = dataset.hook
             self._hook = Hook(root / path, function)
         self.newlines = 0
         self.progress = 0.0
@@ -93,9 +92,9 @@ class PartReader:
             if start == 0:
                 yield partial(_just, rows.take(np.arange(0)), dropped)
             rows = replace(rows, bad=[])
-            for first in range(max(start - base, 0), min(stop - base, len(rows)), _LINKED_ROWS):
+            for first in range(max(start - base, 0), min(stop - base, len(rows)), LINKED_ROWS):
                 self.progress = (base + first - start) / (stop - start)
-                yield partial(_just, rows.take(np.arange(first, min(first + _LINKED_ROWS, stop - base, len(rows)))), [])
+                yield partial(_just, rows.take(np.arange(first, min(first + LINKED_ROWS, stop - base, len(rows)))), [])
             base += len(rows)
 
     def _own_share(self, rows: Rows, dropped: list[Rejection]) -> Taken:

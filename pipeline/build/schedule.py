@@ -6,12 +6,13 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.build.artifacts import RECEIPT, Artifacts
 from pipeline.build.digests import Digests
 from pipeline.build.dispatch import Dispatcher
 from pipeline.build.housekeeping import build_lock
 from pipeline.build.job import Order
-from pipeline.build.recipe import RECEIPT, STORE, Artifacts, Recipe, Task
-from pipeline.build.results import TokensInfo
+from pipeline.build.recipe import LINKED_ROWS, SHARED_STAGES, STORE, Recipe, Task
+from pipeline.build.stage_info import TokensInfo
 from pipeline.build.survey import Survey
 from pipeline.config import Config
 from pipeline.files import Lock, write_atomically
@@ -78,13 +79,12 @@ class Schedule:
         return {task.folder: task for tasks in self.pending.values() for task in tasks}.values()
 
     def log(self, task: Task) -> Path:
-        home = task.folder.split("/")[0]
-        return (
-            self.artifacts.results
-            / STORE
-            / "logs"
-            / f"{task.stage}-{'' if home == STORE else f'{home}-'}{task.key}.log"
-        )
+        return Path(self.log_path(task.stage, task.folder.split("/")[0], task.key))
+
+    def log_path(self, stage: str, dataset: str, key: str) -> str:
+        """The rules pass wildcards."""
+        owner = "" if stage in SHARED_STAGES else f"{dataset}-"
+        return str(self.artifacts.results / STORE / "logs" / f"{stage}-{owner}{key}.log")
 
 
 class Job:
@@ -118,7 +118,7 @@ class Job:
         share = round(cores * task.bytes / max(total, task.bytes, 1))
         # Segments of one long recording make much work of few bytes.
         rows = task.stage == "tokens" and self._recipe.parts[task.split][task.number].rows
-        useful = (rows[1] - rows[0]) // 8 if rows else task.bytes // _BYTES_A_THREAD
+        useful = (rows[1] - rows[0]) // LINKED_ROWS if rows else task.bytes // _BYTES_A_THREAD
         return max(1, min(share, useful, 3 if task.stage == "shards" else _MAX_THREADS))
 
     def mem_mb(self) -> int:

@@ -14,6 +14,7 @@ from pipeline.config import Batching
 from pipeline.layout import ArraySpec, Layout
 from pipeline.ragged import narrowed, offsets_of
 from pipeline.shards.manifest import SequenceStatistics
+from pipeline.shards.stored_plan import DETAIL_LENGTHS
 
 # A shard's rows are scattered over the tokens. To keep a writer's reads long and cached, a large split is dealt in
 # stripes into pools, and a batch takes its rows from one pool. Each pool still samples the whole corpus.
@@ -40,7 +41,9 @@ def field_columns(layout: Layout) -> dict[str, list[int]]:
 def document_tokens(layout: Layout, details: np.ndarray) -> dict[str, np.ndarray]:
     free = [axis.name for axis in layout.axes if not axis.planned]
     return {
-        name.removesuffix(".tokens"): details[:, 2 + at] for at, name in enumerate(free) if name.endswith(".tokens")
+        name.removesuffix(".tokens"): details[:, DETAIL_LENGTHS + at]
+        for at, name in enumerate(free)
+        if name.endswith(".tokens")
     }
 
 

@@ -11,7 +11,7 @@ from pipeline.build.digests import ABSENT, Digests
 from pipeline.build.linked_files import cut_by_linked_files, has_linked_files
 from pipeline.build.partition import partition
 from pipeline.build.recipe import SHARED_STAGES, STORE, Part, Recipe, Stage, Task
-from pipeline.config import CacheStrategy, Dataset, LazyStrategy
+from pipeline.config import Dataset, LazyStrategy
 from pipeline.config import fields as f
 from pipeline.errors import ConfigError, InputError
 from pipeline.files import content_key
@@ -23,25 +23,13 @@ from pipeline.tokenization.pretrained import pretrained_files
 VERSIONS: dict[Stage, int] = {
     "counts": 1,
     "vocabularies": 1,
-    "tokens": 1,
+    "tokens": 2,
     "shapes": 1,
     "plans": 1,
     "shards": 2,
     "published": 1,
 }
 WRITER_BYTES = 512 << 20  # of raw input, for one job that writes shards
-
-
-def hook_file(dataset: Dataset) -> str | None:
-    return dataset.transform.rsplit(":", 1)[0] if dataset.transform else None
-
-
-def template_files(dataset: Dataset) -> list[str]:
-    return [field.template for field in dataset.fields.values() if isinstance(field, f.Chat) and field.template]
-
-
-def keeps_tokens(dataset: Dataset) -> bool:
-    return dataset.cache != CacheStrategy.NONE or dataset.lazy == LazyStrategy.PROCESS
 
 
 class Survey:
@@ -79,7 +67,7 @@ class Survey:
         training = [folder for split in (dataset.training_split, *dataset.holdout) for folder in tokens[split]]
         for split, own in tokens.items():
             self._add_batching(split, own, training if learns_classes else [], sum(part.bytes for part in parts[split]))
-        kept = [task.folder for task in self._tasks if self._is_built_and_kept(task)]
+        kept = [task.folder for task in self._tasks if dataset.lazy != LazyStrategy.ALL and task.is_kept(dataset)]
         everything = (self._name, self._results, dataset, self._seen, self._tokenizers, parts, self._tasks)
         self._add("published", everything, kept)
         return Recipe(self._name, self._results, dataset, self._seen, self._tokenizers, parts, self._tasks)
@@ -114,11 +102,6 @@ class Survey:
                 of=writers,
                 bytes=size // writers,
             )
-
-    def _is_built_and_kept(self, task: Task) -> bool:
-        return self._dataset.lazy != LazyStrategy.ALL and (
-            keeps_tokens(self._dataset) or task.stage not in ("counts", "tokens")
-        )
 
     def _digest(self, path: str, *, required: bool = True) -> str:
         if path not in self._seen:
@@ -166,7 +149,7 @@ class Survey:
 
     def _reading(self, part: Part) -> Any:
         """Everything that decides which rows a part has. File names do not."""
-        dataset, hook = self._dataset, hook_file(self._dataset)
+        dataset, hook = self._dataset, self._dataset.hook
         return (
             [replace(source, paths=list(map(self._digest, source.paths))) for source in part.sources],
             [self._seen[path] for path in part.linked],
@@ -180,7 +163,7 @@ class Survey:
             ),
             dataset.read,
             dataset.on_bad_row,
-            hook and (self._digest(hook), str(dataset.transform).rsplit(":", 1)[1]),
+            hook and (self._digest(hook[0]), hook[1]),
             [(field.columns(name), field.side_columns(), field.optional) for name, field in dataset.fields.items()],
         )
 

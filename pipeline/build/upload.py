@@ -15,8 +15,10 @@ _CONNECTIONS = 4
 def upload(home: Path, url: str) -> int:
     """The manifest goes last, so a reader sees the old dataset or the new. Returns how many files were sent."""
     manifest, store, url = read_manifest(home), ObjectStore(), url.rstrip("/")
-    if not is_remote(url) or manifest.lazy != LazyStrategy.NONE:
-        raise ConfigError(f"Only a dataset with lazy: none can be uploaded, and only to s3://bucket/prefix, not {url}.")
+    if not is_remote(url):
+        raise ConfigError(f"{url} is no S3 address.\nWrite it as s3://bucket/prefix.")
+    if manifest.lazy != LazyStrategy.NONE:
+        raise ConfigError(f"{home} has lazy: {manifest.lazy}, and so no shards to send.\nBuild it with lazy: none.")
     # A path holds a content key, so an object of the right size is the right object.
     present = {found: store.size(found) for found in store.list(url + "/")}
     missing = [file for file in manifest.files() if present.get(f"{url}/{file.path}") != file.bytes]

@@ -33,7 +33,9 @@ def serve(connection: socket.socket) -> None:
         if task.stage != "tokens" and not is_light(recipe, task):
             encoders.clear()
         trains = task.stage == "vocabularies"  # The trainers run threads of their own.
-        os.environ.update(TOKENIZERS_PARALLELISM=str(trains).lower(), RAYON_NUM_THREADS=str(order.threads))
+        os.environ["TOKENIZERS_PARALLELISM"] = str(trains).lower()
+        if trains:
+            os.environ["RAYON_NUM_THREADS"] = str(order.threads)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # The log gives this job's peak memory.
         succeeded = run_job(recipe, order, encoders)

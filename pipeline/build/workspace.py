@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pipeline.build.artifacts import Artifacts
 from pipeline.build.digests import Digests
-from pipeline.build.recipe import Artifacts, Recipe
+from pipeline.build.recipe import Recipe
 from pipeline.errors import InputError
 from pipeline.object_store import ObjectStore, is_remote
 

@@ -43,7 +43,7 @@ def build(arguments: tuple[str, ...]) -> None:
     Other arguments go to Snakemake: --cores 4, --dry-run, or --workflow-profile slurm for a cluster. All cores are
     used by default.
     """
-    from pipeline.config.parsing import read_yaml
+    from pipeline.config.yaml_files import read_yaml
 
     arguments = tuple(each.removeprefix("--configfile=") for each in arguments)
     named = [
@@ -121,7 +121,7 @@ def init(
 def why(config: str, as_json: bool) -> None:
     """Say what the next build of CONFIG will redo, and why."""
     from pipeline.build.schedule import Schedule
-    from pipeline.config.parsing import load_config
+    from pipeline.config.yaml_files import load_config
     from pipeline.inspection.changes import explain
 
     answer = explain(Schedule(load_config(config)).survey())
@@ -146,6 +146,8 @@ def prune(results: Path, dry_run: bool, as_json: bool) -> None:
     from pipeline.build.housekeeping import build_lock, disk_size, remove, unneeded
     from pipeline.build.summary import format_size
 
+    if (results / "manifest.json").exists():
+        raise ConfigError(f"{results} is one dataset.\nName the folder that holds it: datasets share artifacts.")
     lock = build_lock(results)
     if not lock.try_acquire():
         raise DatasetError(f"A build is running in {results}/.\nPrune when it has finished.")

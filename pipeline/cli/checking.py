@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,6 @@ from pipeline.cli.options import dataset_argument, json_option, open_dataset, op
 
 if TYPE_CHECKING:
     from pipeline.loading.folders import LocalFolder
-
-_DEFAULT_MAX_FRAMES = (4096, 8192, 16384, 32768)
 
 
 def _setting(name: str, what: str) -> Any:
@@ -41,30 +38,11 @@ def plan(source: str, split: str | None, as_json: bool, **options: list[int]) ->
     given is one row, beside the dataset's own settings and unsorted batches of the same mean size.
     """
     from pipeline.build.summary import format_size, format_table
-    from pipeline.inspection.comparison import evaluate, subject_of_file, subject_of_split
+    from pipeline.inspection.comparison import compare, subject_of_file, subject_of_split
 
     is_file = Path(source).is_file() and Path(source).name != "manifest.json"
     subject = subject_of_file(Path(source)) if is_file else subject_of_split(open_split(open_dataset(source), split))
-    budgets = [{name: value} for name in ("max_frames", "batch_size") for value in options.pop(name)]
-    others: list[list[dict[str, Any]]] = [
-        [{name: {"length": value} if name == "pack" else value} for value in values]
-        for name, values in options.items()
-        if values
-    ]
-    if not budgets and (is_file or not others):
-        budgets = [{"max_frames": value} for value in _DEFAULT_MAX_FRAMES]
-    results: list[dict[str, Any]] = (
-        [{"settings": "as built"} | evaluate(subject, subject.batching)] if subject.batching else []
-    )
-    for choices in product(budgets or [{}], *others):
-        changes: dict[str, Any] = {key: value for choice in choices for key, value in choice.items()}
-        label = " ".join(f"{key}={value['length'] if key == 'pack' else value}" for key, value in changes.items())
-        cleared = {"max_frames": None, "batch_size": None} if budgets else {}
-        results.append({"settings": label} | evaluate(subject, subject.batching | cleared | changes))
-    size = max(1, round(len(subject.shapes) / max(results[0]["batches"], 1)))
-    results.append(
-        {"settings": f"unsorted, batch_size={size}"} | evaluate(subject, {"batch_size": size, "sort": False})
-    )
+    results = compare(subject, options)
     if as_json:
         return say_json(results)
     joint = ["joint_padding"] if "joint_padding" in results[0] else []
@@ -92,6 +70,11 @@ def plan(source: str, split: str | None, as_json: bool, **options: list[int]) ->
             ]
         )
     say(format_table(table))
+    say(
+        f"{each['settings']}: {each['oversize']:,} rows alone break the bound; see batching.oversize."
+        for each in results
+        if each["oversize"]
+    )
 
 
 @click.command()
@@ -103,7 +86,7 @@ def verify(dataset: str, repair: bool, as_json: bool) -> None:
 
     Also warns of examples that are in both train and another split, and of high unk and truncation rates.
     """
-    from pipeline.inspection.audit import verify as run_checks
+    from pipeline.inspection.verification import verify as run_checks
 
     with tempfile.TemporaryDirectory() as cache:  # For a remote dataset, cached files would prove nothing.
         folder = open_dataset(dataset, cache_dir=cache)

@@ -11,8 +11,6 @@ from pipeline.cli.options import dataset_argument, json_option, open_dataset, op
 from pipeline.errors import ConfigError, listed
 
 if TYPE_CHECKING:
-    from pipeline.loading.folders import LocalFolder
-    from pipeline.loading.stored_split import StoredSplit
     from pipeline.shards.manifest import Manifest
 
 _COUNT = click.IntRange(0)
@@ -105,7 +103,8 @@ def show(
     """
     import numpy as np
 
-    from pipeline.inspection.examples import Decoder, batches_with_row, format_example
+    from pipeline.inspection.examples import Decoder, format_example
+    from pipeline.inspection.finding import batches_with_row, rows_from
     from pipeline.inspection.source_lines import source_line
     from pipeline.loading.steps import Steps
 
@@ -113,13 +112,13 @@ def show(
         raise click.UsageError("Give one of --batch, --row, --at and --step.")
     if step is None and (epoch or order["rank"] or order["regroup"] or order["world_size"] > 1):
         raise click.UsageError("--epoch, --rank, --world-size and --regroup need --step.")
+    file, _, line = (at or "").rpartition(":")
+    if at and not (file and line.isdecimal()):
+        raise click.UsageError("--at takes FILE:LINE, such as train.csv:12.")
     folder = open_dataset(dataset, **({"cache_gb": cache_gb} if cache_gb else {}))
-    stored, rows = (
-        _locate(folder, split, at) if at else (open_split(folder, split), None if row is None else np.array([row]))
-    )
-    steps = Steps(
-        stored, **order | {"shuffle": stored.name == "train" if order["shuffle"] is None else order["shuffle"]}
-    )
+    rows = None if row is None else np.array([row])
+    stored, rows = rows_from(folder, split, file, int(line)) if at else (open_split(folder, split), rows)
+    steps = Steps(stored, **order)
     if rows is not None:
         chosen = [steps.alone(number) for number in batches_with_row(stored, rows)]
         if not chosen:
@@ -155,27 +154,6 @@ def show(
         say([f"{stored.name}, batch {entry['batch']}{' (as filler)' * entry['is_filler']}: {entry['size']:,} examples"])
         say([", ".join(f"{key} {shape}" for key, shape in entry["shapes"].items())])
         say(line for example in entry["examples"] for line in ("", *format_example(example, 10**9 if full else 600)))
-
-
-def _locate(folder: "LocalFolder", split: str | None, place: str) -> tuple["StoredSplit", Any]:
-    from pipeline.inspection.examples import rows_at
-
-    file, _, line = place.rpartition(":")
-    if not file or not line.isdecimal():
-        raise click.UsageError("--at takes FILE:LINE, such as train.csv:12.")
-    found, known = [], []
-    for name in [split] if split else folder.manifest().split_names:
-        stored = open_split(folder, name)
-        known += stored.split.sources
-        for number, source in enumerate(stored.split.sources):
-            if Path(source).absolute() == Path(file).absolute() or f"/{source}".endswith(f"/{file}"):
-                rows, start = rows_at(stored, number, int(line))
-                found += [(start, source, stored, rows)] if len(rows) else []
-    if len({source for _, source, _, _ in found}) != 1:
-        problem = "names several files" if found else "is not where any example comes from"
-        raise ConfigError(f"{place} {problem}. The files are: {listed(dict.fromkeys(known), 10)}.")
-    # Under `holdout`, several splits draw on one file.
-    return max(found, key=lambda match: match[0])[2:]
 
 
 @click.command()

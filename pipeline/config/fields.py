@@ -188,6 +188,7 @@ class Classified(FieldSettings, frozen=True, kw_only=True):
         Annotated[list[str | int | bool], Meta(min_length=1)] | None,
         doc("Class names in id order. Default: those of `train`, sorted."),
     ] = None
+    unlabelled: Annotated[str | int | None, doc("A value that is no class, such as GLUE's -1. It acts as -100.")] = None
 
 
 class Label(Classified, frozen=True, tag="label"):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from pipeline.config.fields import Field, Positive, Settings, Shared, Tags, Tokenized, doc
+from pipeline.config.fields import Chat, Field, Positive, Settings, Shared, Tags, Tokenized, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
@@ -95,6 +95,20 @@ class Dataset(Settings, frozen=True, kw_only=True):
     def training_split(self) -> str:
         """The split that vocabularies and classes come from."""
         return "train" if "train" in self.splits else next(iter(self.splits))
+
+    @property
+    def hook(self) -> tuple[str, str] | None:
+        """The file and the function of `transform`."""
+        file, _, function = (self.transform or "").rpartition(":")
+        return (file, function) if file else None
+
+    @property
+    def template_files(self) -> list[str]:
+        return [field.template for field in self.fields.values() if isinstance(field, Chat) and field.template]
+
+    @property
+    def keeps_tokens(self) -> bool:
+        return self.cache != CacheStrategy.NONE or self.lazy == LazyStrategy.PROCESS
 
     def is_tagged(self, field: str) -> bool:
         return any(isinstance(other, Tags) and other.of == field for other in self.fields.values())

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from string import Formatter
 
 from msgspec.structs import replace
 
@@ -157,6 +158,8 @@ def _text_problems(name: str, field: f.Text, dataset: Dataset) -> Iterator[Probl
             columns = []
         if field.column or not columns or not all(columns):
             yield ".template", 'name columns in braces, as in "{a} {b}", and leave `column` out. {{ is a plain brace.'
+        elif any(spec or conversion for _, _, spec, conversion in Formatter().parse(field.template)):
+            yield ".template", "columns go in as they are. Remove what follows ':' or '!' inside the braces."
     if field.ctc:
         inputs = [key for key, other in dataset.fields.items() if isinstance(other, f.Features)]
         yield from _reference_problems(".ctc.input", field.ctc.input, inputs, "an audio or array field")
@@ -173,10 +176,14 @@ def batching_problems(batching: Batching, sequence_count: int) -> Iterator[Probl
         yield ".max_joint", "this bound needs two sequence fields."
     if batching.max_shapes and not batching.sort:
         yield ".max_shapes", "choosing shapes needs sort: true."
+    if batching.pack and batching.pack.length % batching.pad_to_multiple:
+        yield ".pack.length", "this must be a multiple of pad_to_multiple."
+    if batching.pack and batching.max_frames and batching.max_frames < batching.pack.length:
+        yield ".max_frames", f"{batching.max_frames} is less than one packed row of {batching.pack.length}."
 
 
 def _pack_problems(dataset: Dataset) -> Iterator[Problem]:
-    pack, max_frames = dataset.batching.pack, dataset.batching.max_frames
+    pack = dataset.batching.pack
     if pack is None:
         return
     (name, field), *others = dataset.fields.items()
@@ -187,10 +194,6 @@ def _pack_problems(dataset: Dataset) -> Iterator[Problem]:
         yield f".fields.{name}", "packed rows are causal and padded on the right: drop pad_side, pad_to and labels."
     if pack.mode == "best_fit" and (field.max_length or 0) > pack.length:
         yield f".fields.{name}.max_length", f"best_fit keeps examples whole, so this must be {pack.length} at most."
-    if pack.length % dataset.batching.pad_to_multiple:
-        yield ".batching.pack.length", "this must be a multiple of pad_to_multiple."
-    if max_frames and max_frames < pack.length:
-        yield ".batching.max_frames", f"{max_frames} is less than one packed row of {pack.length}."
 
 
 def _key_problems(dataset: Dataset) -> Iterator[Problem]:

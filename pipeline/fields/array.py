@@ -10,8 +10,7 @@ import numpy as np
 from pipeline.config.fields import Features
 from pipeline.fields.base import Encoded, Field, sequence_layout
 from pipeline.fields.lengths import fit_sequence
-from pipeline.fields.number import usual_tail
-from pipeline.fields.values import BadValue, each_value, note_missing, scalar_text
+from pipeline.fields.values import BadValue, each_value, note_missing, scalar_text, usual_tail
 from pipeline.layout import Layout
 from pipeline.ragged import Ragged
 from pipeline.readers.rows import Rows
@@ -51,7 +50,7 @@ class ArrayField(Field[F]):
             path = self.context.folders[rows.sources[row]] / name
             try:
                 if not os.path.isfile(path):
-                    raise BadValue("does not exist.\nPaths are relative to the file that lists them.")
+                    raise BadValue("does not exist, or is no file.\nPaths are relative to the file that lists them.")
                 with np.errstate(over="ignore"):
                     loaded[row] = np.array(self.load(path, rows, row), dtype)
                 if not np.isfinite(loaded[row]).all():

@@ -18,10 +18,12 @@ BLANK = -1
 
 
 def number_classes(names: pa.Array, groups: np.ndarray, name: str, settings: Classified, encoded: Encoded) -> Ragged:
-    """Sets `encoded.classes`. An empty name becomes BLANK, and -100 stays what it is."""
+    """Sets `encoded.classes`. An empty name becomes BLANK, and `unlabelled` becomes -100."""
     coded = pc.utf8_trim_whitespace(names).dictionary_encode()
     found = coded.dictionary.to_pylist()
     fixed = {"": BLANK, str(IGNORED): IGNORED}
+    if settings.unlabelled is not None:
+        fixed[spelled_class(settings.unlabelled)] = IGNORED
     encoded.classes = [each for each in found if each not in fixed]
     numbers = {each: number for number, each in enumerate(encoded.classes)} | fixed
     codes = np.array([numbers[each] for each in found], np.int32)[coded.indices.to_numpy()]

@@ -1,8 +1,7 @@
 """`number`: a scalar or a vector a row."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from pipeline.config.fields import Number
 from pipeline.errors import quoted
 from pipeline.fields.base import Encoded, Field
-from pipeline.fields.values import BadValue, each_value, spelled_list
+from pipeline.fields.values import BadValue, each_value, spelled_list, usual_tail
 from pipeline.layout import ArraySpec, Layout
 from pipeline.ragged import Ragged
 from pipeline.readers.rows import Rows, as_list
@@ -62,6 +61,9 @@ class NumberField(Field[Number]):
             if isinstance(value, str):
                 if mark is None and "," in value and _read(value, ",") is not None:
                     raise BadValue(f"holds {quoted(value)}, where the comma is ambiguous.\nSet decimal to ',' or '.'.")
+                if mark == "," and not self.settings.decimal and "." in value and _read(value, ".") is not None:
+                    # A file or block that happens to have no comma would read the same text as a fraction.
+                    raise BadValue(f"holds {quoted(value)}, where the point is ambiguous.\nSet decimal to ',' or '.'.")
                 number = _read(value, mark or ".")
             if (
                 not isinstance(number, int | float | Decimal)
@@ -84,17 +86,3 @@ class NumberField(Field[Number]):
         lists = [number if isinstance(number, list) else [number] for number in numbers]
         encoded.arrays[self.name] = Ragged.from_lists(lists, self.settings.dtype)
         return encoded
-
-
-def usual_tail(name: str, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:
-    """The shape that most rows have. The others are bad."""
-    given = {row: shape for row, shape in enumerate(shapes) if row not in encoded.bad and row not in encoded.missing}
-    if not given:
-        return None
-    usual = Counter(given.values()).most_common(1)[0][0]
-    for row, shape in given.items():
-        if shape != usual:
-            encoded.reject(
-                row, f"{name} has the shape {list(shape)}, but other rows have {list(usual)}.\nMake them equal."
-            )
-    return usual

@@ -61,6 +61,8 @@ class TextField(TokenizedField[Text]):
 
     def _texts(self, rows: Rows, encoded: Encoded) -> list[pa.Array]:
         texts = {name: strings(rows.columns[name], name, encoded, self.settings.optional) for name in self.columns}
+        if self.settings.optional:  # An empty cell is a table's only way to say null.
+            encoded.missing.update(np.flatnonzero(sum(utf8_of(each).lengths for each in texts.values()) == 0).tolist())
         if self.settings.template is None:
             return [cleaned(texts[name], self.settings) for name in self.columns]
         pieces: list[Ragged | bytes] = []

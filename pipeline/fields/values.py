@@ -4,7 +4,8 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,9 @@ def string_lists(
 ) -> Lists:
     """A list is taken as it is, a string that spells a list is parsed, and any other string is `split`."""
 
-    def items(value: Any) -> list[str]:
+    def items(value: Any) -> list[str] | None:
+        if optional and isinstance(value, str) and not value:  # A table has no other way to say null.
+            return None
         if isinstance(value, str):
             value = spelled_list(value)
         return list(map(convert, value)) if isinstance(value, list) else split(convert(value))
@@ -153,3 +156,17 @@ def cleaned(texts: pa.Array, settings: Prose) -> pa.Array:
     if settings.lowercase:
         texts = rewritten(pc.ascii_lower(texts), rows_beyond_ascii(texts), str.lower)
     return texts
+
+
+def usual_tail(name: str, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:
+    """The shape that most rows have. The others are bad."""
+    given = {row: shape for row, shape in enumerate(shapes) if row not in encoded.bad and row not in encoded.missing}
+    if not given:
+        return None
+    usual = Counter(given.values()).most_common(1)[0][0]
+    for row, shape in given.items():
+        if shape != usual:
+            encoded.reject(
+                row, f"{name} has the shape {list(shape)}, but other rows have {list(usual)}.\nMake them equal."
+            )
+    return usual

@@ -1,4 +1,4 @@
-"""Check a dataset's files and what is in them."""
+"""One pass over a split's batches, which checks and counts what they hold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,22 +8,14 @@ import numpy as np
 
 from pipeline.batching.bounds import Bounds
 from pipeline.batching.ordering import mixed
-from pipeline.build.recipe import RECEIPT, Artifacts
 from pipeline.build.split_planning import field_columns
 from pipeline.config import Batching
-from pipeline.errors import DatasetError, PrepadError
-from pipeline.files import file_fault
 from pipeline.layout import IGNORED, ArraySpec
-from pipeline.loading.folders import LocalFolder, RemoteFolder
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged, positions_within
-from pipeline.shards.manifest import Manifest
 from pipeline.shards.padding import mask_of
 from pipeline.shards.shard import Arrays, read_shard
 from pipeline.shards.stored_plan import HEIGHT, WIDTHS
-
-HIGH_UNK_RATE = 0.05
-HIGH_TRUNCATION_RATE = 0.05
 
 
 @dataclass
@@ -35,72 +27,6 @@ class SplitAudit:
     class_counts: dict[str, np.ndarray] = field(default_factory=dict)
     rows: list[np.ndarray] = field(default_factory=list)
     fingerprints: list[np.ndarray] = field(default_factory=list)  # of the inputs of those rows
-
-
-@dataclass
-class Findings:
-    faults: list[str]
-    warnings: list[str]
-
-
-def damaged_files(folder: LocalFolder, manifest: Manifest) -> list[str]:
-    if isinstance(folder, RemoteFolder):
-        faults = []
-        for file in manifest.files():
-            try:
-                folder.path(file)
-            except DatasetError as error:
-                faults.append(str(error).split("\n")[0])
-        return faults
-    artifacts = Artifacts(folder.home)
-    found = [file_fault(folder.home, file, read=True) for file in manifest.files()]
-    found += [artifacts.fault(made, read=True) for made in first_use_shards(folder, manifest)]
-    if (folder.home / "published" / manifest.key / RECEIPT).exists() and not any(found):
-        found.append(artifacts.fault(f"published/{manifest.key}"))  # It has the manifest's own checksum.
-    return list(filter(None, found))
-
-
-def first_use_shards(folder: LocalFolder, manifest: Manifest) -> list[str]:
-    receipts = folder.home.glob(f"shards/*-*/{RECEIPT}") if manifest.lazy != "none" else ()
-    return [f"shards/{receipt.parent.name}" for receipt in receipts]
-
-
-def verify(folder: LocalFolder) -> Findings:
-    manifest = folder.manifest()
-    findings = Findings(damaged_files(folder, manifest), [])
-    if findings.faults:
-        return findings
-    names = manifest.split_names
-    audits, splits = {}, {}
-    for name in names:
-        try:
-            splits[name] = stored = StoredSplit(folder, name, manifest)
-            audits[name] = audit = audit_split(stored, fingerprint=len(names) > 1 and "train" in names)
-        except PrepadError as error:
-            findings.faults.append(str(error).split("\n")[0])
-            continue
-        findings.faults += audit.faults
-        findings.warnings += _high_rates(stored, audit)
-    for name, audit in audits.items():
-        if name != "train" and audit.fingerprints and "train" in audits:
-            findings.warnings += _leaks(splits[name], audit, np.concatenate(audits["train"].fingerprints))
-    return findings
-
-
-def _high_rates(stored: StoredSplit, audit: SplitAudit) -> Iterator[str]:
-    split = stored.split
-    for name, count in audit.unknown.items():
-        if (rate := count / max(split.statistics[name].tokens, 1)) > HIGH_UNK_RATE:
-            yield f"{stored.name}: {rate:.1%} of the tokens of {name} are unk. A subword tokenizer would know them."
-    if (rate := split.rows_truncated / split.rows_kept) > HIGH_TRUNCATION_RATE:
-        yield f"{stored.name}: {rate:.1%} of the rows are truncated. Raise max_length, or set overflow: window."
-
-
-def _leaks(stored: StoredSplit, audit: SplitAudit, training: np.ndarray) -> Iterator[str]:
-    rows = np.concatenate(audit.rows)[np.isin(np.concatenate(audit.fingerprints), training)]
-    if len(rows):
-        file, line = stored.origins([rows.min()])[0] or ("", 0)
-        yield f"{stored.name}: {len(rows):,} examples are in train too, token for token; the first: {file}:{line}."
 
 
 def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range | None = None) -> SplitAudit:

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from pipeline.build.recipe import RECEIPT, Recipe, read_recipe
+from pipeline.build.artifacts import RECEIPT
+from pipeline.build.recipe import Recipe, read_recipe
 from pipeline.build.schedule import Schedule
-from pipeline.build.survey import hook_file, template_files
 from pipeline.errors import DatasetError, quoted
 from pipeline.shards.manifest import MANIFEST, read_manifest
 
@@ -71,9 +71,8 @@ def _file_changes(before: Recipe, now: Recipe) -> Iterator[str]:
         for files in recipe.tokenizers.values()
         for path in files.values()
     }
-    roles |= dict.fromkeys(template_files(now.dataset), "the chat template ") | {
-        hook_file(now.dataset) or "": "the transform "
-    }
+    roles |= dict.fromkeys(now.dataset.template_files, "the chat template ")
+    roles |= {now.dataset.hook[0]: "the transform "} if now.dataset.hook else {}
     gone = {digest: path for path, digest in before.digests.items() if path not in now.digests}
     for path, digest in now.digests.items():
         if path not in before.digests:

@@ -1,20 +1,24 @@
 """What other batching settings would give, from shapes alone."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from pipeline.batching.bounds import Bounds
 from pipeline.batching.planner import checked_shapes
-from pipeline.build.split_planning import batch_bytes, document_tokens, plan_examples
+from pipeline.build.split_planning import batch_bytes, document_tokens, field_columns, plan_examples
 from pipeline.config import Batching
 from pipeline.config.parsing import parse
 from pipeline.config.rules import batching_problems
 from pipeline.errors import ConfigError
 from pipeline.layout import ArraySpec, Axis, Layout
 from pipeline.loading.stored_split import StoredSplit
+
+_DEFAULT_MAX_FRAMES = (4096, 8192, 16384, 32768)
 
 
 @dataclass
@@ -62,13 +66,39 @@ def subject_of_file(path: Path) -> Subject:
     return Subject(shapes, Layout(arrays, [Axis(name, name) for name in names]))
 
 
-def evaluate(subject: Subject, settings: dict[str, Any]) -> dict[str, Any]:
+def compare(subject: Subject, options: dict[str, list[int]]) -> list[dict[str, Any]]:
+    """Each combination of the options' values, between the dataset's own settings and unsorted batches."""
+    options = dict(options)
+    budgets = [{name: value} for name in ("max_frames", "batch_size") for value in options.pop(name)]
+    others: list[list[dict[str, Any]]] = [
+        [{name: {"length": value} if name == "pack" else value} for value in values]
+        for name, values in options.items()
+        if values
+    ]
+    if not budgets and (not subject.batching or not others):
+        budgets = [{"max_frames": value} for value in _DEFAULT_MAX_FRAMES]
+    results: list[dict[str, Any]] = (
+        [{"settings": "as built"} | _evaluate(subject, subject.batching)] if subject.batching else []
+    )
+    for choices in product(budgets or [{}], *others):
+        changes: dict[str, Any] = {key: value for choice in choices for key, value in choice.items()}
+        label = " ".join(f"{key}={value['length'] if key == 'pack' else value}" for key, value in changes.items())
+        cleared = {"max_frames": None, "batch_size": None} if budgets else {}
+        results.append({"settings": label} | _evaluate(subject, subject.batching | cleared | changes))
+    size = max(1, round(len(subject.shapes) / max(results[0]["batches"], 1)))
+    results.append(
+        {"settings": f"unsorted, batch_size={size}"} | _evaluate(subject, {"batch_size": size, "sort": False})
+    )
+    return results
+
+
+def _evaluate(subject: Subject, settings: dict[str, Any]) -> dict[str, Any]:
     batching: Batching = parse(settings, Batching, "batching")
     layout = subject.layout
     for path, problem in batching_problems(batching, len(layout.sequences) + bool(subject.batching.get("max_joint"))):
         raise ConfigError(f"batching{path}: {problem}")
-    if batching.pack and len(layout.planned_axes) > 1:
-        raise ConfigError("Packing needs exactly one sequence field.")
+    if batching.pack and (len(layout.planned_axes) > 1 or len({spec.field for spec in layout.arrays} - {""}) > 1):
+        raise ConfigError("Packing needs exactly one field: chat or text.")
     oversize = "alone" if batching.oversize == "error" else batching.oversize
     planned = plan_examples(
         subject.shapes,
@@ -78,7 +108,7 @@ def evaluate(subject: Subject, settings: dict[str, Any]) -> dict[str, Any]:
         subject.excluded,
         subject.tokens,
     )
-    plan = planned.plan
+    plan, bounds = planned.plan, Bounds(batching, list(field_columns(layout).values()))
     widths = np.ones((len(plan), len(layout.axes)), np.int64)
     widths[:, [axis.planned for axis in layout.axes]] = plan.widths
     result = {
@@ -88,6 +118,7 @@ def evaluate(subject: Subject, settings: dict[str, Any]) -> dict[str, Any]:
         "shapes": plan.distinct_shapes(),
         "bytes": int(batch_bytes(layout, plan.heights, widths, subject.mask_bytes).sum()),
         "rows_a_batch": len(plan.batches.values) / max(len(plan), 1),
+        "oversize": len(plan.dropped) + int((bounds.capacity(plan.widths) == 0).sum()),
     }
     if len(layout.planned_axes) == len(layout.sequences) == 2:
         used, (frames, tokens) = subject.shapes[plan.batches.values].astype(np.int64), plan.widths.astype(np.int64).T

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import ConfigError
 from pipeline.layout import IGNORED, ArraySpec
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.shards.shard import Arrays
@@ -81,28 +80,6 @@ class Decoder:
         texts = ((reference.decode([token for token, _ in run]), counts) for counts, run in runs)
         marked = "".join(text.join(SUPERVISED_MARKS) if counts else text for text, counts in texts)
         return described | {"supervised": supervised.tolist(), "text": marked}
-
-
-def batches_with_row(stored: StoredSplit, rows: np.ndarray) -> list[int]:
-    plan = stored.plan
-    members = rows
-    if stored.split.layout.packed:
-        members = (
-            np.searchsorted(plan.packs.offsets, np.flatnonzero(np.isin(plan.packs.values[:, 0], rows)), "right") - 1
-        )
-    slots = np.flatnonzero(np.isin(plan.members.values, members))
-    return sorted(set((np.searchsorted(plan.members.offsets, slots, "right") - 1).tolist()))
-
-
-def rows_at(stored: StoredSplit, file: int, line: int) -> tuple[np.ndarray, int]:
-    """The examples of the last record that starts at or before this line, and where it starts."""
-    origins = stored.plan.table("origins")
-    for rejected in stored.rejects():
-        if (rejected.file, rejected.line) == (file, line):
-            raise ConfigError(f"{stored.split.sources[file]}, line {line} was left out: {rejected.reason}")
-    earlier = np.flatnonzero((origins[:, 0] == file) & (origins[:, 1] <= line))
-    start = int(origins[earlier, 1].max(initial=0))
-    return earlier[origins[earlier, 1] == start], start
 
 
 def format_example(example: dict[str, Any], limit: int) -> Iterator[str]:

@@ -9,16 +9,15 @@ from typing import Any
 from pipeline.config import Read
 from pipeline.config.fields import sorted_classes, spelled_class
 from pipeline.errors import InputError, listed
-from pipeline.fields.values import is_missing
+from pipeline.fields.values import is_missing, spelled_list
 from pipeline.inspection.sampling import Columns, is_conversation, propose_read, sample_columns
 from pipeline.readers.sources import COMPRESSIONS, Source, find_sources
 
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SPLIT_WORDS = {
-    "valid": r"(?<![a-z])(dev|val|eval)(?![a-z])|valid",
-    "test": r"(?<![a-z])test|test(?![a-z])",
-    "train": "train",
-}
+_SPLIT_WORD = re.compile(
+    r"(?:(?P<train>train(?:ing|val)?)|(?P<valid>(?:news)?dev(?:el|elopment)?|val(?:id|idation)?|eval(?:uation)?)"
+    r"|(?P<test>(?:news|dev)?test(?:ing|[ab])?))(?:set|data)?"
+)
 _INSTRUCTIONS = (
     ("instruction", "output"),
     ("instruction", "response"),
@@ -43,7 +42,7 @@ def propose(paths: list[str], read: Read, tokenizer: str | None) -> Proposal:
     splits = _splits(find_sources(paths, read))
     sources = {name: find_sources(files, read) for name, files in splits.items()}
     read = propose_read(sources["train"][0], read)
-    samples = {name: sample_columns(own, read) for name, own in sources.items()}
+    samples = {name: _with_lists(sample_columns(own, read)) for name, own in sources.items()}
     pretrained = {"kind": "pretrained", "name": tokenizer} if tokenizer else None
     columns = samples["train"]
     if sources["train"][0].format == "conll":
@@ -56,15 +55,22 @@ def propose(paths: list[str], read: Read, tokenizer: str | None) -> Proposal:
     return Proposal(splits, read, fields, [name for name in columns if name not in used])
 
 
+def _with_lists(columns: Columns) -> Columns:
+    """Read a column as lists if each of its cells spells one."""
+    for name, values in columns.items():
+        if all(isinstance(value, str) and value[:1] in ("", "[") for value in values) and any(values):
+            lists = [spelled_list(value) if value else None for value in values]
+            columns[name] = values if any(isinstance(each, str) for each in lists) else lists
+    return columns
+
+
 def _split_of(path: str) -> str:
-    places = (os.path.basename(path).lower(), os.path.basename(os.path.dirname(path)).lower())
-    found = (
-        name
-        for place, match in zip(places, (re.search, re.fullmatch), strict=True)
-        for name, words in _SPLIT_WORDS.items()
-        if match(words, place)
-    )
-    return next(found, "train")
+    """By the last word of the file's name that names a split, or else by its folder's whole name."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", os.path.basename(path))
+    for word in [*reversed(words), os.path.basename(os.path.dirname(path))]:
+        if match := _SPLIT_WORD.fullmatch(word.lower()):
+            return str(match.lastgroup)
+    return "train"
 
 
 def _splits(sources: list[Source]) -> dict[str, Any]:
@@ -195,8 +201,13 @@ def _kind(name: str, columns: Columns) -> str | None:
         and len({part for text in texts for part in text.split(",")}) < distinct / 2
     ):
         return "multilabel"
+    parts = {part.strip() for text in texts for part in text.split(",")}
+    if _TARGET.search(name) and len(parts) < distinct and not any(map(str.isdecimal, parts)):
+        return "multilabel"
     if all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text) for text in texts):
-        whole = all(re.fullmatch(r"[-+]?\d+", text) for text in texts)
+        whole = all(
+            re.fullmatch(r"[-+]?\d+(\.0)?" if few and _TARGET.search(name) else r"[-+]?\d+", text) for text in texts
+        )
         return "number" if not whole else "label" if few or _TARGET.search(name) else None
     words = mean(len(text.split()) for text in texts)
     if _TARGET.search(name) and words < 3 and "source" not in columns:
@@ -234,5 +245,8 @@ def _allow_for_other_splits(settings: Settings, column: str, samples: dict[str, 
             - {"", "-100"}
             for name, values in by_split.items()
         }
+        if {"-1"} in classes.values() and "-1" not in classes["train"]:  # as in GLUE's test splits
+            settings["unlabelled"] = -1
+            classes = {name: own - {"-1"} for name, own in classes.items()}
         if (union := set().union(*classes.values())) != classes["train"]:
             settings["classes"] = sorted_classes(union)

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.build.artifacts import RECEIPT, Artifacts
 from pipeline.build.housekeeping import build_lock
-from pipeline.build.recipe import RECEIPT, STORE, Artifacts, project_root, read_recipe
+from pipeline.build.recipe import STORE, project_root, read_recipe
 from pipeline.config import Config, Dataset
 from pipeline.errors import DatasetError
 from pipeline.files import file_fault
-from pipeline.inspection.audit import damaged_files, first_use_shards
+from pipeline.inspection.verification import damaged_files, first_use_shards
 from pipeline.loading.folders import LocalFolder
 
 
@@ -29,5 +30,5 @@ def condemn(folder: LocalFolder) -> tuple[list[str], Path, Config]:
         for each in folders:
             if (artifacts.path(each) / RECEIPT).exists() and (fault := artifacts.fault(each, read=True)):
                 artifacts.void(each)
-                faults.append(fault)
+                faults += [] if any(known.endswith(fault.rsplit("../", 1)[-1]) for known in faults) else [fault]
     return list(dict.fromkeys(faults)), root, Config(datasets={manifest.name: dataset}, results=place)

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.build.recipe import Artifacts, project_root, read_recipe
+from pipeline.build.artifacts import Artifacts
+from pipeline.build.recipe import project_root, read_recipe
 from pipeline.build.stages import run_task
 from pipeline.build.stages.publish import with_splits
 from pipeline.build.stages.write import write_one
 from pipeline.build.workspace import Workspace
 from pipeline.config import CacheStrategy
-from pipeline.errors import DatasetError
+from pipeline.errors import DatasetError, InputError
 from pipeline.loading.folders import LocalFolder
 from pipeline.shards.assembly import Assembler
 from pipeline.shards.manifest import Manifest, Split
@@ -44,7 +45,11 @@ def load_split(folder: LocalFolder, manifest: Manifest, split: str) -> tuple[Loc
     elif folder.home.name != recipe.name:
         raise DatasetError(f"{folder.home}: a dataset with lazy: all must stay where it was built, as {recipe.name}/.")
     workspace = Workspace(recipe, root, Artifacts(results), min(os.cpu_count() or 1, _MAX_THREADS))
-    workspace.digests().require(recipe.digests, recipe.digests, "the manifest was written")
+    try:
+        workspace.digests().require(recipe.digests, recipe.digests, "the manifest was written")
+    except InputError as error:
+        advice = "" if recipe.lies_in_project else " Or, if it ran in another folder, open the dataset from there."
+        raise InputError(f"{error}{advice}") from None
     goals = [task.folder for stage in ("plans", "shapes", "tokens") for task in recipe.find(stage, split)]
     goals += [task.folder for task in recipe.tasks if task.stage == "vocabularies"]
     with _writing(results):

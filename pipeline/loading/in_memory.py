@@ -33,12 +33,17 @@ def pad_batch(
         raise ConfigError(
             f"pad_side must be 'right' or 'left' and pad_to_multiple positive, not {pad_side!r}, {pad_to_multiple}."
         )
-    rows = [np.asarray(sequence) for sequence in sequences]
+    try:
+        rows = [np.asarray(sequence) for sequence in sequences]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"pad_batch takes what NumPy can hold; convert the sequences first. {error}") from None
     filled = [row for row in rows if row.ndim == 0 or len(row)]
     if any(row.ndim == 0 or row.shape[1:] != filled[0].shape[1:] or row.dtype.kind not in "biuf" for row in filled):
         raise ConfigError("Each sequence must hold numbers, and have the shape [T] or [T, ...] with the same rest.")
     values = np.concatenate(filled) if filled else np.zeros(0, np.int64)
     if values.dtype.kind in "iu":
+        if not abs(pad_value) < 2**63:
+            raise ConfigError(f"Integers cannot be padded with {pad_value}. Make the sequences floats.")
         values = values.astype(np.int64, copy=False)
     elif values.dtype == np.float64 and all(isinstance(sequence, list | tuple) for sequence in sequences):
         values = values.astype(np.float32)  # as torch takes Python's floats

@@ -36,7 +36,7 @@ class ShardDataset(torch.utils.data.Dataset[Batch]):
     ) -> None:
         stored = StoredSplit(open_folder(path, cache_dir, cache_gb), split)
         self.manifest = stored.manifest
-        self._arguments = (stored, split == "train" if shuffle is None else shuffle, seed, rank, world_size, regroup)
+        self._arguments = (stored, shuffle, seed, rank, world_size, regroup)
         self._options = {"time_major": time_major, "preload": preload}
         # In shared memory, so that persistent workers see it change.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
@@ -58,7 +58,7 @@ class ShardDataset(torch.utils.data.Dataset[Batch]):
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
-        return -(-len(self._steps.stored) // self._steps.world_size)
+        return len(self._steps)
 
     def __getitem__(self, index: int) -> Batch:
         epoch = int(self._epoch)

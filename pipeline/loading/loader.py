@@ -1,7 +1,6 @@
 """`ShardLoader`: iterate over a split, epoch by epoch, and resume anywhere."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from pipeline.loading.delivery import Delivery
 from pipeline.loading.folders import DEFAULT_CACHE_GB, open_folder
 from pipeline.loading.steps import Steps
 from pipeline.loading.stored_split import StoredSplit
+from pipeline.loading.transfer import usable_device
 
 
 class ShardLoader:
@@ -44,10 +44,9 @@ class ShardLoader:
         if rank is None and (world_size or 1) > 1:
             raise ConfigError("With world_size, give rank too, or initialise torch.distributed first.")
         self._stored = StoredSplit(open_folder(path, cache_dir, cache_gb), split)
-        self.manifest, self.split, self.device = self._stored.manifest, split, torch.device(device)
+        self.manifest, self.split, self.device = self._stored.manifest, split, usable_device(device)
         self.rank, self.world_size = rank or 0, 1 if world_size is None else world_size
-        shuffle = split == "train" if shuffle is None else shuffle
-        self._steps = Steps(self._stored, shuffle, int(seed), self.rank, self.world_size, regroup)
+        self._steps = Steps(self._stored, shuffle, seed, self.rank, self.world_size, regroup)
         self._delivery = Delivery(self._steps, self.device, time_major=time_major, preload=preload)
         self._start(0)
 
@@ -76,7 +75,7 @@ class ShardLoader:
 
     def __len__(self) -> int:
         """The steps of a whole epoch at this world size, on every rank. A resumed epoch has fewer left."""
-        return -(-len(self._stored) // self.world_size)
+        return len(self._steps)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._begun or self._finished:
@@ -112,7 +111,7 @@ class ShardLoader:
             )
         if state["shards_at_once"] != self._stored.shards_at_once and state["taken"] and not state["finished"]:
             raise DatasetError("This state was saved with another cache_gb, which gives another order.\nUse the same.")
-        vars(self._steps).update(vars(replace(self._steps, **{key: state[key] for key in self._settings()})))
+        self._steps.restore(**{key: state[key] for key in self._settings()})
         self._start(int(state["epoch"]))
         self._earlier = [[int(world_size), int(steps)] for world_size, steps in state["taken"]]
         if self._earlier and self._earlier[-1][0] == self.world_size:

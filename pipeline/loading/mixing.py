@@ -41,6 +41,11 @@ class MixedLoader:
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def epoch(self) -> int:
+        """The loop that is under way or, between two, the next."""
+        return self._epoch
+
     def _schedule(self) -> np.ndarray:
         # Evenly spaced points, moved on by the golden ratio each loop, give even a tiny weight its share in time.
         points = (

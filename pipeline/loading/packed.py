@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from pipeline.errors import ConfigError
-from pipeline.loading.masks import additive_mask, block_causal_mask
+from pipeline.masks import additive_mask, block_causal_mask
 
 if TYPE_CHECKING:
     from pipeline.loading.batch import Batch

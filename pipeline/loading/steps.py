@@ -1,7 +1,7 @@
 """The content of each step of each epoch for one rank, still as NumPy arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,13 +36,18 @@ class Step(NamedTuple):
 @dataclass
 class Steps:
     stored: StoredSplit
-    shuffle: bool
+    shuffle: bool | None  # None: for `train` alone
     seed: int
     rank: int
     world_size: int
     regroup: bool
 
     def __post_init__(self) -> None:
+        self.shuffle = self.stored.name == "train" if self.shuffle is None else self.shuffle
+        try:
+            self.seed = int(self.seed)
+        except (TypeError, ValueError):
+            raise ConfigError(f"seed must be an integer, not {self.seed!r}.") from None
         if not 0 <= self.rank < self.world_size:
             raise ConfigError(
                 f"rank must be from 0 to world_size - 1, but rank is {self.rank} and world_size {self.world_size}."
@@ -51,6 +56,13 @@ class Steps:
             raise ConfigError(
                 "regroup reads from many shards at once. Raise cache_gb to hold the split, or leave it off."
             )
+
+    def __len__(self) -> int:
+        return -(-len(self.stored) // self.world_size)
+
+    def restore(self, shuffle: bool, seed: int, regroup: bool) -> None:
+        replace(self, seed=seed, regroup=regroup)  # It raises before anything has changed.
+        self.shuffle, self.seed, self.regroup = shuffle, seed, regroup
 
     @cached_property
     def server(self) -> Server:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from pipeline.build.results import Rejected
+from pipeline.build.stage_info import Rejected
 from pipeline.config import LazyStrategy
 from pipeline.errors import DatasetError, suggestion
 from pipeline.files import StoredFile

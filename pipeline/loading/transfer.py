@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.errors import ConfigError
 from pipeline.shards.shard import Arrays
 
 _ALIGNMENT = 16
@@ -84,6 +85,16 @@ class StagedTransfer(Transfer):
             served = getattr(torch, self._dtypes.get(key, "int64"))
             tensors[key] = torch.empty(narrow.shape, dtype=served, device=narrow.device).copy_(narrow)
         return tensors
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"{device!r} is not a device here: {error}") from None
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"device is {device!r}, but torch finds no CUDA.\nCheck the driver, or use device='cpu'.")
+    return chosen
 
 
 def transfer_to(device: torch.device, dtypes: Mapping[str, str], transposed: Collection[str]) -> Transfer:

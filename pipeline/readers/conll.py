@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from pipeline.config import Read
 from pipeline.ragged import run_offsets
-from pipeline.readers.rows import Block, Column, Rejection, Rows, Wanted
+from pipeline.readers.rows import Block, Column, Rejection, Rows, Wanted, named
 from pipeline.readers.streams import RawFile, Text, after_last_blank_line, text_block, whole_records
-from pipeline.readers.text import is_blank, named, split_lines
+from pipeline.readers.text import is_blank, split_lines
 
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _CONLLU_WORD = re.compile(rb"^1(\t[^\t\n]*){9}$", re.MULTILINE)

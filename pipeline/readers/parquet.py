@@ -9,9 +9,8 @@ from pyarrow import parquet
 
 from pipeline.config import Read
 from pipeline.errors import InputError
-from pipeline.readers.rows import Block, Rows, Wanted, missing_column, rows_from_records
+from pipeline.readers.rows import Block, Rows, Wanted, missing_column, named, rows_from_records
 from pipeline.readers.streams import BLOCK_BYTES, RawFile
-from pipeline.readers.text import named
 
 
 def _parse(batch: pa.RecordBatch, first_row: int, wanted: Wanted) -> Rows:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from pipeline.errors import suggestion
+from pipeline.errors import InputError, suggestion
 from pipeline.ragged import to_arrow
 
 # Arrow where the format fixes the type. JSON values stay in a list, as each row may have a type of its own.
@@ -102,7 +102,17 @@ def as_list(column: Column) -> list[Any]:
 
 
 def missing_column(name: str, found: Iterable[str]) -> str:
-    return f"there is no column {name!r}. {suggestion(name, found, 'Columns found')}"
+    return f"there is no column {name!r}. {suggestion(name, found, 'Columns found')}\nSet the field's `column`."
+
+
+def named(columns: dict[str, Column], count: int, wanted: Wanted, where: str) -> dict[str, Column]:
+    """The wanted ones among a file's fixed columns."""
+    if wanted.everything:
+        return columns
+    for name in wanted.required:
+        if name not in columns:
+            raise InputError(f"{where}: {missing_column(name, columns)}")
+    return {name: columns[name] if name in columns else pa.nulls(count) for name in wanted.names}
 
 
 def follow(value: Any, path: Sequence[str]) -> Any:

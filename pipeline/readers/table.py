@@ -15,10 +15,9 @@ import pyarrow as pa
 from pyarrow import csv
 
 from pipeline.config import Read
-from pipeline.readers.rows import Block, Rejection, Rows, Wanted
+from pipeline.readers.rows import Block, Rejection, Rows, Wanted, named
 from pipeline.readers.streams import MAX_RECORD_BYTES, RawFile, Text, repaired, text_block, whole_records
-from pipeline.readers.table_dialect import Header, find_header, tsv_uses_quoting, wanted_columns
-from pipeline.readers.text import named
+from pipeline.readers.table_dialect import Header, column_positions, find_header, tsv_uses_quoting
 
 _QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _QUOTING_ADVICE = "Close it, or set read.quoting: none if quotes in this file are plain text."
@@ -120,7 +119,7 @@ def table_blocks(file: RawFile, read: Read, wanted: Wanted, *, delimiter: str) -
     header = head and find_header(file, head.data, delimiter, read, wanted)
     if head is None or header is None:
         return
-    columns = wanted_columns(file, header, wanted)
+    columns = column_positions(file, header, wanted)
     quoting: bool | None = read.quoting != "none"
     if read.quoting is None and header.delimiter == "\t" and not header.text.startswith(b'"'):
         quoting = None  # until the first quote

@@ -116,7 +116,7 @@ def find_header(file: RawFile, head: bytes, default_delimiter: str, read: Read, 
     return Header(delimiter, names, skipped + stop, written, trailing)
 
 
-def wanted_columns(file: RawFile, header: Header, wanted: Wanted) -> dict[str, int]:
+def column_positions(file: RawFile, header: Header, wanted: Wanted) -> dict[str, int]:
     """The position of each column to read."""
     columns = {name: at for at, name in enumerate(header.names)} if wanted.everything else {}
     for name in wanted.names:

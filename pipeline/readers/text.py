@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pipeline.config import Read
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged, gather_spans, strings_of, utf8_of
-from pipeline.readers.rows import Block, Column, Rejection, Rows, Wanted, missing_column
+from pipeline.readers.rows import Block, Rejection, Rows, Wanted, named
 from pipeline.readers.streams import (
     RawFile,
     Text,
@@ -39,16 +39,6 @@ def paragraphs_of(blank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first line of each run of lines that are not blank, and its number of lines."""
     edges = np.flatnonzero(np.diff(blank, prepend=True, append=True))
     return edges[::2], edges[1::2] - edges[::2]
-
-
-def named(columns: dict[str, Column], count: int, wanted: Wanted, where: str) -> dict[str, Column]:
-    """The wanted ones among a file's fixed columns."""
-    if wanted.everything:
-        return columns
-    for name in wanted.required:
-        if name not in columns:
-            raise InputError(f"{where}: {missing_column(name, columns)}")
-    return {name: columns[name] if name in columns else pa.nulls(count) for name in wanted.names}
 
 
 def text_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:

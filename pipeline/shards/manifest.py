@@ -10,22 +10,14 @@ from msgspec import Struct
 from pipeline.errors import DatasetError, listed
 from pipeline.files import StoredFile
 from pipeline.layout import Layout, Vocabulary
+from pipeline.record import Record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 REBUILD = "Run the build again; after a damaged byte, run `prepad verify --repair`."
 
 
-class Record(Struct, kw_only=True):
-    """Readable as `manifest.splits` or as `manifest["splits"]`, like the JSON that it came from."""
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self.__struct_fields__:
-            raise KeyError(key)
-        return getattr(self, key)
-
-
-class FieldInfo(Record, omit_defaults=True):
+class FieldInfo(Record, Struct, omit_defaults=True):
     type: str
     vocabulary: Vocabulary | None = None
     classes: list[str] | None = None
@@ -33,7 +25,7 @@ class FieldInfo(Record, omit_defaults=True):
     variance: list[float] | None = None
 
 
-class SequenceStatistics(Record):
+class SequenceStatistics(Record, Struct):
     tokens: int  # or frames
     padded: int  # places in the padded batches, data included
     padding: float  # the share of those that hold no data
@@ -41,7 +33,7 @@ class SequenceStatistics(Record):
     largest_batch: int
 
 
-class TokenPart(Record):
+class TokenPart(Record, Struct):
     """Unpadded examples: for each array, `<key>.values` and `<key>.offsets` in `folder`."""
 
     folder: str
@@ -51,7 +43,7 @@ class TokenPart(Record):
     files: list[StoredFile] = []
 
 
-class Split(Record, kw_only=True):
+class Split(Record, Struct, kw_only=True):
     rows_read: int
     rows_kept: int
     rows_left_out: int
@@ -70,7 +62,7 @@ class Split(Record, kw_only=True):
     first_use: str | None = None  # where shards are kept that are written on first use
 
 
-class Manifest(Record, kw_only=True):
+class Manifest(Record, Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
     key: str  # changes with anything that the dataset is made from

@@ -12,6 +12,8 @@ from pipeline.shards.manifest import REBUILD
 
 # The columns of `index`, one row a batch. The width on each of the layout's axes follows them.
 EXAMPLES, SUPERVISED, FILLED, HEIGHT, WIDTHS = range(5)
+# The columns of `details`, one row an example. Its length on each axis that is not planned follows the first two.
+DETAIL_SUPERVISED, DETAIL_OPENS_ROW, DETAIL_LENGTHS = range(3)
 
 
 class StoredPlan:

@@ -34,14 +34,28 @@ def is_plain_byte_level(tokenizer: Any) -> bool:
     )
 
 
-def _for_gigatoken(reference: Reference, *, splits_digits: bool) -> bytes:
-    """The model alone. The separator takes the first free id, and bytes that the vocabulary lacks those after it."""
+class _Bpe(msgspec.Struct):
+    vocab: dict[str, int]
+    merges: list[str | tuple[str, str]]
+
+
+def _model_for_gigatoken(saved: msgspec.Raw, free_id: int) -> dict[str, Any]:
+    """Bytes that the vocabulary lacks get the ids from `free_id` on."""
     from tokenizers.pre_tokenizers import ByteLevel
 
+    model, alphabet = msgspec.json.decode(saved, type=_Bpe), set(ByteLevel.alphabet())
+    if len(set(model.merges)) < len(model.merges) or len(set(model.vocab.values())) < len(model.vocab):
+        raise ValueError("the two libraries rank a repeated merge or id differently")
+    # The reference never gives a token that is spelled outside the alphabet. gigatoken would take it for raw bytes.
+    vocabulary = {token: number for token, number in model.vocab.items() if alphabet.issuperset(token)}
+    vocabulary |= {byte: number for number, byte in enumerate(alphabet.difference(vocabulary), free_id)}
+    return {"type": "BPE", "vocab": vocabulary, "merges": model.merges}
+
+
+def _for_gigatoken(reference: Reference, *, splits_digits: bool) -> bytes:
+    """A tokenizer.json of the model alone, in which the separator takes the first free id."""
     saved: dict[str, Any] = msgspec.json.decode(reference.path.read_bytes(), type=dict[str, msgspec.Raw])
-    if lacking := [byte for byte in ByteLevel.alphabet() if reference.tokenizer.model.token_to_id(byte) is None]:
-        saved["model"] = msgspec.json.decode(saved["model"])
-        saved["model"]["vocab"] |= {byte: number for number, byte in enumerate(lacking, reference.size + 1)}
+    saved["model"] = _model_for_gigatoken(saved["model"], reference.size + 1)
     # An added token parts the text around it, just as the Digits pre-tokenizer does.
     added = {digit: reference.token_id(digit) for digit in digits if splits_digits} | {_SEPARATOR: reference.size}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)

@@ -8,9 +8,10 @@ import sys
 from pipeline.build import outcome
 from pipeline.build.dispatch import Dispatcher
 from pipeline.build.job import configure_libraries
-from pipeline.build.recipe import RECEIPT, SHARED_STAGES, STORE
+from pipeline.build.artifacts import RECEIPT
+from pipeline.build.recipe import SHARED_STAGES, STORE
 from pipeline.build.schedule import Schedule
-from pipeline.config.parsing import load_config, parse_config
+from pipeline.config.yaml_files import load_config, parse_config
 from pipeline.errors import PrepadError, printable
 from pipeline.files import content_key
 
@@ -66,8 +67,8 @@ def receipt_of(stage):
     return f"{RESULTS}/{folder_of(stage)}/{RECEIPT}"
 
 
-def log_of(stage, step=None):
-    return f"{RESULTS}/{STORE}/logs/{step or stage}-{'' if stage in SHARED_STAGES else '{dataset}-'}{{key}}.log"
+def log_of(step):
+    return SCHEDULE.log_path(step, "{dataset}", "{key}")
 
 
 def job_of(stage):

@@ -30,7 +30,7 @@ rule upload:
     output:
         touch(receipt_of("published").replace(RECEIPT, UPLOADED)),
     log:
-        log_of("published", "upload"),
+        log_of("upload"),
     localrule: True
     threads: 1
     resources:
@@ -51,7 +51,7 @@ rule report_page:
     output:
         report(receipt_of("published").replace(RECEIPT, REPORT), category="Datasets", labels={"dataset": "{dataset}"}),
     log:
-        log_of("published", "report"),
+        log_of("report"),
     localrule: True
     threads: 1
     resources:

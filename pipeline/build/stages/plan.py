@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from pipeline.batching.packing import Packs
 from pipeline.batching.planner import OversizeError
 from pipeline.build.recipe import Task
-from pipeline.build.results import ShapesInfo
 from pipeline.build.split_planning import SplitPlan, batch_bytes, document_tokens, plan_examples
+from pipeline.build.stage_info import ShapesInfo
 from pipeline.build.stages.tables import rejection, whole_rows, write_tables
 from pipeline.build.workspace import Workspace
 from pipeline.config import Dataset
@@ -18,6 +18,7 @@ from pipeline.errors import InputError
 from pipeline.layout import FILLER_ROW, SEGMENT_AXIS, ArraySpec, Axis, Layout
 from pipeline.ragged import Ragged, narrowed, narrowest_integer, run_offsets
 from pipeline.shards.manifest import Split
+from pipeline.shards.stored_plan import DETAIL_LENGTHS, DETAIL_OPENS_ROW, DETAIL_SUPERVISED, StoredPlan
 
 _SEGMENTS_AT_ONCE = 20_000
 
@@ -26,8 +27,7 @@ def plan_split(workspace: Workspace, task: Task) -> None:
     artifacts, dataset = workspace.artifacts, workspace.recipe.dataset
     info = artifacts.info(task.needs[0], ShapesInfo)
 
-    def table(name: str) -> np.ndarray:
-        return np.asarray(np.load(artifacts.path(task.needs[0]) / f"{name}.npy", mmap_mode="r"))
+    table = StoredPlan(lambda name: artifacts.path(task.needs[0]) / f"{name}.npy").table
 
     def refuse(example: int, problem: str) -> InputError:
         file, line = table("origins")[example]
@@ -46,7 +46,10 @@ def plan_split(workspace: Workspace, task: Task) -> None:
         weights = _packed_weights(workspace, info, packs, details)
         tables = {"segments": narrowed(packs.segments), "pack_offsets": packs.offsets}
     else:
-        free, weights = details[:, 2:], np.stack([np.ones(len(details), details.dtype), details[:, 0]], 1)
+        free, weights = (
+            details[:, DETAIL_LENGTHS:],
+            np.stack([np.ones(len(details), details.dtype), details[:, DETAIL_SUPERVISED]], 1),
+        )
     weights = narrowed(weights).take(members.values, 0)
     layout = _with_rows(info.layout, len(details), packed=packs is not None)
     widths = _widths(layout, planned, members.with_values(free.take(members.values, 0)).row_maxima(), dataset)
@@ -66,6 +69,7 @@ def plan_split(workspace: Workspace, task: Task) -> None:
         shapes=plan.distinct_shapes(),
         statistics=planned.statistics,
         layout=layout,
+        # With masks as bits for pt too, so that one plan serves both formats.
         shard_batches=_shard_batches(batch_bytes(layout, plan.heights, widths, 1 / 8), dataset.shards.size_mb),
     )
     artifacts.seal(task.folder, write_tables(artifacts.path(task.folder), tables, rejects), split)
@@ -89,7 +93,7 @@ def _plan(
         advice = "Raise the bound, give the field a max_length, or set batching.oversize to alone or drop."
         raise refuse(error.row, f"this row {error.describe(error.shape)}.\n{advice}") from None
     reasons = {row: f"it {OversizeError.describe(shapes[row].tolist())}" for row in planned.plan.dropped.tolist()}
-    dropped, left_out = whole_rows(reasons, details[:, 1])
+    dropped, left_out = whole_rows(reasons, details[:, DETAIL_OPENS_ROW])
     if len(dropped) > len(reasons):
         planned = plan_examples(shapes, layout, dataset.batching, pad_to, np.union1d(excluded, dropped), tokens)
     return planned, left_out
@@ -110,7 +114,7 @@ def _packed_weights(workspace: Workspace, info: ShapesInfo, packs: Packs, detail
                 store.gather(flags, examples[some], starts[some] + 1, lengths[some] - 1).in_order().row_sums()
             )
     elif flags:
-        supervised = details[examples, 0]
+        supervised = details[examples, DETAIL_SUPERVISED]
     return np.stack([Ragged(counts, packs.offsets).row_sums() for counts in (starts == 0, supervised)], 1)
 
 

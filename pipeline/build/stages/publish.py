@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.build.recipe import Task
-from pipeline.build.results import ShapesInfo
+from pipeline.build.stage_info import ShapesInfo
 from pipeline.build.workspace import Workspace
 from pipeline.config import CacheStrategy, LazyStrategy
 from pipeline.files import (

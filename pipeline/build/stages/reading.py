@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pipeline.build.part_rows import PartReader
 from pipeline.build.recipe import Recipe, Task
-from pipeline.build.survey import hook_file, template_files
 from pipeline.build.workspace import Workspace
 from pipeline.config.fields import Shared, Tokenized
 from pipeline.fields.base import Context
@@ -50,6 +49,6 @@ def open_part(workspace: Workspace, task: Task) -> Iterator[tuple[PartReader, Co
     context = Context(dataset, root, folders, encoder_for)
     tokenizers = [path for files in recipe.tokenizers.values() for path in files.values()]
     with workspace.reading(
-        [*part.paths, *part.linked, *tokenizers, *template_files(dataset), *filter(None, [hook_file(dataset)])]
+        [*part.paths, *part.linked, *tokenizers, *dataset.template_files, *(dataset.hook or ())[:1]]
     ):
         yield PartReader(part, dataset, root, workspace.local_path), context

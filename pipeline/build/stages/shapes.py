@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.build.recipe import Task
-from pipeline.build.results import EXAMPLE_TABLE, REJECTS, Rejected, ShapesInfo, TokensInfo, merge_tails
+from pipeline.build.stage_info import EXAMPLE_TABLE, REJECTS, Rejected, ShapesInfo, TokensInfo, merge_tails
 from pipeline.build.stages.tables import LINE, OPENS_ROW, SOURCE, SUPERVISED, rejection, whole_rows, write_tables
 from pipeline.build.workspace import Workspace
 from pipeline.config import fields as f
@@ -49,7 +49,7 @@ def shape_info(workspace: Workspace, task: Task) -> None:
     if rejects and recipe.dataset.on_bad_row == "error":
         raise InputError(
             f"{sources[rejects[0].file]}, line {rejects[0].line}: {rejects[0].reason}.\n"
-            "Correct it, list all classes under the field's `classes`, or set on_bad_row: skip."
+            "Correct it, give the field its `classes` or the value that means `unlabelled`, or set on_bad_row: skip."
         )
 
     rows_read, rows_kept = sum(info.rows_read for info in infos), sum(info.rows_kept for info in infos) - len(rejects)
@@ -129,6 +129,7 @@ def _describe_fields(
         elif isinstance(settings, f.Classified):
             training = infos_of(dataset.training_split, *dataset.holdout)
             described.classes = f.sorted_classes({each for info in training for each in info.classes.get(name, [])})
+            _refuse_two_spellings(workspace, name, described.classes)
         elif isinstance(settings, f.Features):
             training = [info for info in infos_of(dataset.training_split) if info.frames.get(name)]
             for info in training:
@@ -139,6 +140,16 @@ def _describe_fields(
                 )
                 described.mean, described.variance = mean.tolist(), np.maximum(squares - mean**2, 0).tolist()
     return fields, tails
+
+
+def _refuse_two_spellings(workspace: Workspace, name: str, classes: list[str]) -> None:
+    """pandas writes 1.0 for 1 in a column that has a gap. But 250 and 250.0 may be two codes."""
+    whole = {each for each in classes if each.removeprefix("-").isdecimal()}
+    if twice := next((each for each in classes if each.endswith(".0") and each[:-2] in whole), None):
+        raise InputError(
+            f"{workspace.recipe.name}: {name} has both the classes {twice[:-2]} and {twice}.\n"
+            "Spell them alike in the files or, if they differ, list all classes under the field's `classes`."
+        )
 
 
 def _layout(infos: list[TokensInfo], fields: dict[str, FieldInfo], tails: dict[str, tuple[int, ...]]) -> Layout:

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from pipeline.build.results import REJECTS, Rejected
+from pipeline.build.stage_info import REJECTS, Rejected
 from pipeline.files import atomic_writer
 from pipeline.layout import EXAMPLE_COLUMNS
 

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from pipeline.build.recipe import Task
-from pipeline.build.results import EXAMPLE_TABLE, REJECTS, TokensInfo, merge_tails
+from pipeline.build.stage_info import EXAMPLE_TABLE, REJECTS, TokensInfo, merge_tails
 from pipeline.build.stages.reading import open_part
 from pipeline.build.workspace import Workspace
 from pipeline.fields.examples import ExampleMaker, Examples

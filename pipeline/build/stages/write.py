@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.build.recipe import Task
-from pipeline.build.results import ShapesInfo
 from pipeline.build.split_planning import batch_bytes
+from pipeline.build.stage_info import ShapesInfo
 from pipeline.build.threads import in_order
 from pipeline.build.workspace import Workspace
 from pipeline.files import StoredFile, atomic_writer, describe_file
