@@ -69,8 +69,7 @@ def cases():
     found = {}
     for size, source in (("prose", inputs.prose), ("1 GB", lambda: inputs.generated(1000))):
         for model in MODELS:
-            peers = ["tokenizers", *(["datatrove", "gigatoken"] if model == "GPT-2" else [])]
-            peers += ["tokenizers_1"] if size == "prose" or model == "GPT-2" else []
+            peers = ["tokenizers", *(["datatrove", "gigatoken"] if model == "GPT-2" else []), "tokenizers_1"]
             found[f"{model}, {size}"] = lambda source=source, model=model: text_dataset(source(), model), peers
         for kind in ("word", "char"):
             found[f"{kind}, {size}"] = lambda source=source, kind=kind: text_dataset(source(), kind), [kind]
@@ -83,7 +82,7 @@ def cases():
     return found | {
         "Chinese, BERT": (lambda: text_dataset(inputs.language("zh"), "BERT"), plain),
         "Chinese, GPT-2": (lambda: text_dataset(inputs.language("zh")), plain),
-        "Chinese, XLM-R": (lambda: text_dataset(inputs.language("zh"), "XLM-R"), plain),
+        "Chinese, XLM-R": (lambda: text_dataset(inputs.language("zh"), "XLM-R"), [*plain, "tokenizers_1"]),
         "Hindi, XLM-R": (lambda: text_dataset(inputs.language("hi"), "XLM-R"), plain),
         "source code, SmolLM2": (lambda: text_dataset(inputs.source_code(), "SmolLM2", **whole), plain),
         "rows of 4 words, BERT": (lambda: text_dataset(inputs.rows_of(4), "BERT"), plain),

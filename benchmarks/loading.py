@@ -17,9 +17,9 @@ BLOCK = 512
 
 
 def rate(epoch, count):
-    """Millions a second, at the median of three epochs. `epoch` opens the dataset too."""
+    """Millions a second, at the median epoch of at least three and two seconds. `epoch` opens the dataset too."""
     times = []
-    for _ in range(3):
+    while len(times) < 3 or sum(times) < 2:
         start = time.perf_counter()
         for tensor in epoch():
             tensor.sum()
@@ -31,10 +31,6 @@ def rate(epoch, count):
 def prose_dataset(lazy="none", shard_format="arrow"):
     settings = {"lazy": lazy, "cache": "loaded", "shards": {"format": shard_format}}
     return cold_build(builds.text_dataset(inputs.prose(), **settings), f"load-{lazy}-{shard_format}")[1]
-
-
-def _block(tokens):
-    yield torch.from_numpy(tokens)
 
 
 @cache

@@ -76,7 +76,13 @@ def commands(size):
         "prune",
     ]
     arguments = {line: line.split() for line in lines} | {"init": ["init", SIZES[size](), "-o", "-"]}
-    return {name: median(timed([*PREPAD, *each], folder) for _ in range(3)) for name, each in arguments.items()}
+    times = {name: median(timed([*PREPAD, *each], folder) for _ in range(3)) for name, each in arguments.items()}
+
+    def cold():
+        shutil.rmtree(folder / "results")
+        return timed([*PREPAD, "build"], folder)
+
+    return times | {"build": median(cold() for _ in range(3))}
 
 
 def planner():

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
+from statistics import mean
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
@@ -61,22 +62,25 @@ def headline(results):
 def tables(results):
     strategies, small = results["cost: strategies, prose"], results["cost: strategies, small"]
     commands = results["cost: commands, small"], results["cost: commands, prose"]
-    training, planner = results["train: multi30k, an epoch"], results["cost: planner"]
-    seconds = {
-        "frozen": training["prepad"],
-        "regroup": training["regroup_seconds"],
-        "random": max(training["peers"].values()),
-    }
+    training, planner = results["train: multi30k, to equal loss"], results["cost: planner"]
+    random_seconds = max(training["peers"].values())
     stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
     return {
         "headline": headline(results),
         "builds": comparison(results, "build", "s"),
         "loading": comparison(results, "load", "M/s"),
         "training": table(
-            ["batches", "an epoch, s", "validation loss, seeds 0 to 2", "mean"],
+            ["batches", "epochs", "s", "faster by", "validation loss, seeds 0 to 2", "mean"],
             [
-                (kind, seconds[kind], ", ".join(f"{loss:.3f}" for loss in own), f"{sum(own) / len(own):.3f}")
-                for kind, own in training["losses"].items()
+                (
+                    run["batches"],
+                    f"{run['epochs']:g}",
+                    run["s"],
+                    f"{random_seconds / run['s']:.2f}x",
+                    ", ".join(f"{loss:.3f}" for loss in run["losses"]),
+                    f"{mean(run['losses']):.3f}",
+                )
+                for run in training["runs"]
             ],
         ),
         "strategies": table(

@@ -2,6 +2,7 @@
 
 import os
 import time
+from itertools import chain, islice, repeat
 from statistics import mean
 
 import torch
@@ -66,20 +67,21 @@ def as_pair(batch):
     return batch if isinstance(batch, list) else (batch.source_ids, batch.target_ids)
 
 
-def train(dataset, kind, seed):
+def train(dataset, kind, seed, epochs=EPOCHS):
+    """The seconds, and the validation loss."""
     torch.manual_seed(seed)
     model = Translator()
     loader = random_batches(dataset) if kind == "random" else ShardLoader(dataset, seed=seed, regroup=kind == "regroup")
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=EPOCHS * len(loader), pct_start=0.1)
+    steps = round(epochs * len(loader))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=steps, pct_start=0.1)
     start = time.perf_counter()
-    for _ in range(EPOCHS):
-        for batch in loader:
-            optimizer.zero_grad()
-            (model(*as_pair(batch)) / MAX_FRAMES).backward()
-            optimizer.step()
-            schedule.step()
-    seconds = (time.perf_counter() - start) / EPOCHS
+    for batch in islice(chain.from_iterable(repeat(loader)), steps):
+        optimizer.zero_grad()
+        (model(*as_pair(batch)) / MAX_FRAMES).backward()
+        optimizer.step()
+        schedule.step()
+    seconds = time.perf_counter() - start
     with torch.no_grad():
         valid = [
             (model(*as_pair(batch)).item(), int((batch.target_lengths - 1).sum()))
@@ -89,21 +91,18 @@ def train(dataset, kind, seed):
 
 
 def on_cpu():
-    dataset = multi30k()
-    runs = {kind: [] for kind in ("frozen", "regroup", "random")}
-    for seed in range(3):
-        for kind, own in runs.items():
-            own.append(train(dataset, kind, seed))
-    seconds = {kind: mean(each for each, _ in own) for kind, own in runs.items()}
-    losses = {kind: [round(loss, 4) for _, loss in own] for kind, own in runs.items()}
-    peers = {"random fixed-size batches": seconds["random"]}
-    return {
-        "unit": "s",
-        "prepad": seconds["frozen"],
-        "peers": peers,
-        "regroup_seconds": seconds["regroup"],
-        "losses": losses,
-    }
+    """Frozen batches get a quarter of an epoch more, from the start again, until their loss is no higher."""
+    dataset, runs = multi30k(), []
+
+    def three_seeds(kind, epochs):
+        seconds, losses = zip(*(train(dataset, kind, seed, epochs) for seed in range(3)), strict=True)
+        runs.append({"batches": kind, "epochs": epochs, "s": mean(seconds), "losses": losses})
+        return runs[-1]
+
+    theirs, _, ours = (three_seeds(kind, EPOCHS) for kind in ("random", "regroup", "frozen"))
+    while mean(ours["losses"]) > mean(theirs["losses"]):
+        ours = three_seeds("frozen", ours["epochs"] + 0.25)
+    return {"unit": "s", "prepad": ours["s"], "peers": {"random fixed-size batches": theirs["s"]}, "runs": runs}
 
 
 def _gpu_epoch(model, loader):
@@ -139,4 +138,4 @@ def on_gpu():
 
 
 def measurements():
-    return {"train: multi30k, an epoch": on_cpu} | ({"train: GPU": on_gpu} if torch.cuda.is_available() else {})
+    return {"train: multi30k, to equal loss": on_cpu} | ({"train: GPU": on_gpu} if torch.cuda.is_available() else {})
