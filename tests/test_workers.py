@@ -58,6 +58,14 @@ def test_an_idle_worker_exits_and_another_takes_the_next_job(project, processes)
     assert len(processes) > 1 and project.texts() == ["a b"]
 
 
+def test_a_worker_that_has_read_its_share_is_replaced(project, processes, monkeypatch):
+    monkeypatch.setattr("pipeline.build.dispatch._WORKER_READS", 1)
+    project.configure(project.write("train.txt", ["a b"]))
+    ended = {}
+    assert dispatch(lambda task: ended.update({task.stage: processes and processes[-1].returncode == 0})) is None
+    assert ended["shapes"] and project.texts() == ["a b"]
+
+
 def test_a_hook_never_shares_its_process(project, processes):
     project.write("hook.py", "import os\ndef f(rows):\n    print(os.getpid(), file=open('pids', 'a'))\n    return rows")
     project.configure(project.write("train.txt", ["a b"]), transform="hook.py:f")

@@ -14,6 +14,8 @@ from pipeline.build.job import Order, is_light, report_outcome, run_job
 from pipeline.build.recipe import Recipe, Task
 from pipeline.config.fields import Trained
 
+_WORKER_READS = 1 << 30  # bytes, and then it is replaced: gigatoken's cache grows with all that it has seen.
+_LARGE_SPLIT = 2 << 30
 # A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
 _ALLOCATOR = ":".join(
     f"glibc.malloc.{each}" for each in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
@@ -22,6 +24,8 @@ _ALLOCATOR = ":".join(
 
 def _needs_own_process(recipe: Recipe, task: Task) -> bool:
     """A hook may leave anything behind, and a trainer's thread pool keeps its first size."""
+    if task.stage in ("shapes", "plans"):  # These need the most memory, and none of what a worker has kept.
+        return task.bytes > _LARGE_SPLIT
     if task.stage == "vocabularies":
         return isinstance(getattr(recipe.dataset.fields[task.field], "tokenizer", None), Trained)
     return task.stage in ("counts", "tokens") and bool(recipe.dataset.transform)
@@ -29,6 +33,7 @@ def _needs_own_process(recipe: Recipe, task: Task) -> bool:
 
 class _Worker:
     def __init__(self) -> None:
+        self.bytes_read = 0
         self._connection, theirs = socket.socketpair()
         with theirs:
             # -P: a user's own pipeline.py in the working directory must not be imported.
@@ -78,7 +83,8 @@ class Dispatcher:
                 return run_job(recipe, order)
         worker = waiting or _Worker()
         succeeded = worker.run(order)
-        if succeeded and not is_alone:
+        worker.bytes_read += task.bytes * (task.stage == "tokens")
+        if succeeded and not is_alone and worker.bytes_read < _WORKER_READS:
             self._idle.append(worker)
             return True
         status = worker.stop()

@@ -10,7 +10,7 @@ _PREEMPHASIS = np.float32(0.97)
 _LOWEST_HZ = 20.0
 _INT16_SCALE = 32768
 _FILTERS_AT_ONCE = 16
-_FRAMES_AT_ONCE = 128  # so that the work stays in the CPU's cache
+_FRAMES_AT_ONCE = 256  # so that the work stays in the CPU's cache
 
 
 def _mel(hertz: np.ndarray | float) -> np.ndarray:
