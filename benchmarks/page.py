@@ -30,6 +30,11 @@ def number(value):
     )
 
 
+def times(ratio):
+    """With another digit under 2, so that a near miss is not rounded up to it."""
+    return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
+
+
 def table(head, rows):
     lines = [head, ["---"] * len(head), *rows]
     return "".join(
@@ -45,13 +50,13 @@ def ratios(results, prefix):
 
 
 def comparison(results, prefix, unit):
-    rows = [(*row, f"**{ratio:.1f}x**" if ratio >= 2 else f"{ratio:.1f}x") for *row, ratio in ratios(results, prefix)]
+    rows = [(*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio)) for *row, ratio in ratios(results, prefix)]
     return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
 
 
 def headline(results):
     rows = [
-        (f"{kind}: {name}", f"{number(ours)} {unit}", f"{peer}: {number(theirs)} {unit}", f"{ratio:.1f}x")
+        (f"{kind}: {name}", f"{number(ours)} {unit}", f"{peer}: {number(theirs)} {unit}", times(ratio))
         for kind, unit, which in (("build", "s", "(GPT-2|chat|log-mel)"), ("load", "M tokens/s", "arrow"))
         for name, ours, peer, theirs, ratio in ratios(results, f"{kind}: {which}")
         if peer != "datatrove"
@@ -76,7 +81,7 @@ def tables(results):
                     run["batches"],
                     f"{run['epochs']:g}",
                     run["s"],
-                    f"{random_seconds / run['s']:.2f}x",
+                    times(random_seconds / run["s"]),
                     ", ".join(f"{loss:.3f}" for loss in run["losses"]),
                     f"{mean(run['losses']):.3f}",
                 )
@@ -137,7 +142,7 @@ def chart(results):
         y, length = 30 + 20 * place, math.log2(ratio) * per_doubling
         body += f'<text x="{origin - 62}" y="{y + 11}" text-anchor="end">{name} / {peer}</text>'
         body += f'<path d="M{origin} {y}h{length:.0f}v14H{origin}z" fill="{"#2f6fb3" if ratio >= 1 else "#d9772b"}"/>'
-        body += f'<text x="{origin + max(length, 0) + 5:.0f}" y="{y + 11}">{ratio:.1f}x</text>\n'
+        body += f'<text x="{origin + max(length, 0) + 5:.0f}" y="{y + 11}">{times(ratio)}</text>\n'
     style = 'font-family="sans-serif" font-size="12"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 {height}" {style}>{body}</svg>\n'
 

@@ -17,8 +17,10 @@ from pipeline.config.fields import Trained
 _WORKER_READS = 1 << 30  # bytes, and then it is replaced: gigatoken's cache grows with all that it has seen.
 _LARGE_SPLIT = 2 << 30
 # A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
+# Few arenas, or each thread would keep blocks of its own.
 _ALLOCATOR = ":".join(
-    f"glibc.malloc.{each}" for each in ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
+    f"glibc.malloc.{each}"
+    for each in ("hugetlb=1", "arena_max=3", f"mmap_threshold={32 << 20}", f"trim_threshold={64 << 20}")
 )
 
 

@@ -3,6 +3,7 @@
 The word cache cannot cut text that has no spaces, since how a path's score rounds depends on all that came before.
 """
 
+import threading
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from pipeline.tokenization.reference import Reference, slices_of
 from pipeline.tokenization.words import code_points, rows_that_may_hold, split_words
 
 _SLICE_BYTES = 1 << 20  # The search holds some hundred bytes a character.
+_SEARCHES_AT_ONCE = 2
 _WORDS_ABREAST = 16  # With fewer, a step of the search takes longer than the reference would.
 
 
@@ -47,9 +49,11 @@ class UnigramEngine:
         self._lattice = Lattice(code_points(pa.array(spellings, pa.large_string())), scores, model.unk_id)
         self._reference, self._mark, self._drops_spaces = reference, ord(splitters[-1]["replacement"]), splitters[1:]
         self._special = [*reference.added_spellings(), spellings[model.unk_id]]
+        self._searching = threading.Semaphore(_SEARCHES_AT_ONCE)
 
     def __call__(self, texts: pa.Array) -> Ragged:
-        return Ragged.concat([self._encode(some) for some in slices_of(texts, _SLICE_BYTES)])
+        with self._searching:
+            return Ragged.concat([self._encode(some) for some in slices_of(texts, _SLICE_BYTES)])
 
     def _encode(self, texts: pa.Array) -> Ragged:
         normalized = pa.array(list(map(self._reference.normalize, texts.to_pylist())), pa.large_string())
