@@ -15,6 +15,7 @@ from pipeline.build.recipe import Recipe, Task
 from pipeline.config.fields import Trained
 
 _WORKER_READS = 1 << 30  # bytes, and then it is replaced: gigatoken's cache grows with all that it has seen.
+_FEW_THREADS = 2  # More leave a heap so scattered that the next job would start with hundreds of MB.
 _LARGE_SPLIT = 2 << 30
 # A job frees and takes blocks of megabytes all the time. Keeping them, in huge pages, saves most of its page faults.
 # Few arenas, or each thread would keep blocks of its own.
@@ -86,7 +87,8 @@ class Dispatcher:
         worker = waiting or _Worker()
         succeeded = worker.run(order)
         worker.bytes_read += task.bytes * (task.stage == "tokens")
-        if succeeded and not is_alone and worker.bytes_read < _WORKER_READS:
+        is_worn = worker.bytes_read >= _WORKER_READS or (task.stage == "tokens" and order.threads > _FEW_THREADS)
+        if succeeded and not (is_alone or is_worn):
             self._idle.append(worker)
             return True
         status = worker.stop()

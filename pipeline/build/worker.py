@@ -30,7 +30,7 @@ def serve(connection: socket.socket) -> None:
         order = msgspec.json.decode(line, type=Order)
         recipe = recipe_at(Path(order.recipe))
         task = recipe.by_folder[order.folder]
-        if task.stage == "shards" or (task.stage != "tokens" and not is_light(recipe, task)):
+        if task.stage != "tokens" and not is_light(recipe, task):
             encoders.clear()  # These jobs need the room.
         trains = task.stage == "vocabularies"  # The trainers run threads of their own.
         os.environ["TOKENIZERS_PARALLELISM"] = str(trains).lower()
