@@ -2,18 +2,12 @@
 
 import os
 import sys
+from functools import partial
 from statistics import median
 
-from benchmarks import equality, inputs
-from benchmarks.processes import cold_build, peak_memory, run_peer
+from benchmarks import equality, inputs, models
+from benchmarks.processes import cold_build, engine_shares, peak_memory, run_peer
 
-MODELS = {
-    "GPT-2": "openai-community/gpt2",
-    "BERT": "google-bert/bert-base-uncased",
-    "T5": "google-t5/t5-small",
-    "XLM-R": "FacebookAI/xlm-roberta-base",
-    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-}
 PEER_NAMES = {
     "tokenizers": "datasets + tokenizers",
     "tokenizers_1": "datasets + tokenizers 1.0",
@@ -29,7 +23,8 @@ TOKENIZERS_1 = os.environ.get("PREPAD_TOKENIZERS_1_PYTHON")
 
 
 def text_dataset(path, model="GPT-2", field=None, more=None, **settings):
-    tokenizer = {"kind": "pretrained", "name": inputs.tokenizer(MODELS[model])} if model in MODELS else {"kind": model}
+    is_fitted = model in ("word", "char")
+    tokenizer = {"kind": model} if is_fitted else {"kind": "pretrained", "name": models.tokenizer(model)}
     fields = {"text": {"type": "text", "tokenizer": tokenizer, "max_length": 512} | (field or {})} | (more or {})
     return {"splits": {"train": path}, "fields": fields, "batching": {"max_frames": 16384}} | settings
 
@@ -51,7 +46,8 @@ def compare(dataset, peers):
             TOKENIZERS_1 if peer == "tokenizers_1" else sys.executable,
         )
         seconds, folder = run_peer(*arguments, env=env)
-        CHECKS.get(peer, equality.same_ids)(built, folder)
+        is_concatenated = dataset["batching"].get("pack", {}).get("mode") == "concat"
+        CHECKS.get(peer, equality.same_stream if is_concatenated else equality.same_ids)(built, folder)
         times = [seconds, *(run_peer(*arguments, env=env)[0] for _ in range(2 * (seconds < 12)))]
         theirs[PEER_NAMES.get(peer, "datasets + tokenizers")] = median(times)
     seconds = median([first, *(cold_build(dataset)[0] for _ in range(2))])
@@ -61,30 +57,47 @@ def compare(dataset, peers):
         "peers": theirs,
         "megabytes": path.stat().st_size / 1e6,
         "peak_mb": peak_memory(built),
+        "engines": engine_shares(built),
     }
 
 
 def cases():
     """Name: a function that gives the dataset, and its peers."""
-    found = {}
-    for size, source in (("prose", inputs.prose), ("1 GB", lambda: inputs.generated(1000))):
-        for model in MODELS:
-            peers = ["tokenizers", *(["datatrove", "gigatoken"] if model == "GPT-2" else []), "tokenizers_1"]
-            found[f"{model}, {size}"] = lambda source=source, model=model: text_dataset(source(), model), peers
-        for kind in ("word", "char"):
-            found[f"{kind}, {size}"] = lambda source=source, kind=kind: text_dataset(source(), kind), [kind]
+    found, fastest = {}, ["gigatoken", "tokenizers_1"]
     whole = {"field": {"max_length": None}, "batching": {"max_frames": 16384, "oversize": "alone"}}
+    concatenated = {
+        "field": {"max_length": None},
+        "batching": {"pack": {"length": 4096, "mode": "concat"}, "max_frames": 16384},
+    }
+
+    def add(name, source, model, peers, **settings):
+        found[name] = lambda: text_dataset(source(), model, **settings), peers
+
+    for size, source in (("prose", inputs.prose), ("1 GB", partial(inputs.generated, 1000))):
+        for model in models.CURRENT:
+            add(f"{model}, {size}", source, model, fastest + ["tokenizers"] * (model == "Llama 3"))
+        add(f"GPT-2, {size}", source, "GPT-2", ["tokenizers", "datatrove", *fastest])
+        for model in ("BERT", "T5", "XLM-R"):
+            add(f"{model}, {size}", source, model, ["tokenizers", "tokenizers_1"])
+        for kind in ("word", "char"):
+            add(f"{kind}, {size}", source, kind, [kind])
+    for model in models.CURRENT:
+        add(
+            f"{model}, 1 GB of Parquet, packed", partial(inputs.parquet_documents, 1000), model, fastest, **concatenated
+        )
+    for model in ("Qwen", "Llama 4"):
+        add(f"{model}, 500 MB of code", partial(inputs.source_code, 500), model, fastest, **whole)
+        add(f"{model}, 500 MB of Chinese", partial(inputs.language, "zh", 500), model, fastest)
+        add(f"{model}, 500 MB of Hindi", partial(inputs.language, "hi", 500), model, fastest)
     tags = {"tags": {"type": "tags", "of": "text"}}
     chat = {"type": "chat", "column": "messages", "max_length": 2048}
     packed = {"pack": {"length": 2048}, "max_frames": 16384}
     audio = {"fields": {"audio": {"type": "audio", "column": "audio_filepath"}}, "batching": {"max_frames": 20000}}
     plain = ["tokenizers"]
     return found | {
-        "Chinese, BERT": (lambda: text_dataset(inputs.language("zh"), "BERT"), plain),
-        "Chinese, GPT-2": (lambda: text_dataset(inputs.language("zh")), plain),
-        "Chinese, XLM-R": (lambda: text_dataset(inputs.language("zh"), "XLM-R"), [*plain, "tokenizers_1"]),
-        "Hindi, XLM-R": (lambda: text_dataset(inputs.language("hi"), "XLM-R"), plain),
-        "source code, SmolLM2": (lambda: text_dataset(inputs.source_code(), "SmolLM2", **whole), plain),
+        "Chinese, BERT": (lambda: text_dataset(inputs.language("zh", 60), "BERT"), plain),
+        "Chinese, XLM-R": (lambda: text_dataset(inputs.language("zh", 60), "XLM-R"), [*plain, "tokenizers_1"]),
+        "Hindi, XLM-R": (lambda: text_dataset(inputs.language("hi", 60), "XLM-R"), plain),
         "rows of 4 words, BERT": (lambda: text_dataset(inputs.rows_of(4), "BERT"), plain),
         "rows of 100,000 words, GPT-2": (lambda: text_dataset(inputs.rows_of(100_000), **whole), plain),
         "CSV, GPT-2": (lambda: text_dataset(inputs.prose_csv()), plain),

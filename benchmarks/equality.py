@@ -4,7 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import ShardLoader
-from pipeline.ragged import Ragged
+from pipeline.loading.folders import open_folder
+from pipeline.loading.stored_split import StoredSplit
+from pipeline.ragged import Ragged, join_rows
 
 
 def ours(dataset, key, mask):
@@ -41,6 +43,19 @@ def same_ids(dataset, folder):
         assert_same(ours(dataset, "text_type_ids", "text_mask"), saved_column(folder, "token_type_ids"))
     if "tags" in keys:
         assert_same(ours(dataset, "tags", "text_mask"), saved_column(folder, "labels"))
+
+
+def same_stream(dataset, folder):
+    """The packed rows hold the peer's documents in order, each closed by eos. The peer does not pack them."""
+    loader, theirs = ShardLoader(dataset, shuffle=False), saved_column(folder, "input_ids")
+    eos = loader.manifest.fields["text"].vocabulary.eos_id
+    is_closed = theirs.values[theirs.offsets[1:] - 1] == eos
+    theirs = join_rows(theirs, Ragged.from_lengths(np.full((~is_closed).sum(), eos, np.int32), ~is_closed))
+    stored = StoredSplit(open_folder(dataset), "train")
+    segments = stored.plan.packs.take(stored.plan.members.values.astype(np.int64)).values.astype(np.int64)
+    served = np.concatenate([batch.text_ids[batch.text_mask].numpy().astype(np.int32) for batch in loader])
+    in_order = Ragged.from_lengths(served, segments[:, 2]).take(np.lexsort((segments[:, 1], segments[:, 0])))
+    assert np.array_equal(in_order.values, theirs.values), "outputs differ"
 
 
 def same_as_datatrove(dataset, folder):

@@ -10,9 +10,12 @@ import shutil
 import sysconfig
 from collections import Counter
 from functools import cache, wraps
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
 
 from pipeline.ragged import Ragged, join_rows, offsets_of
 
@@ -47,15 +50,6 @@ def made_once(name):
 def write_records(path, records):
     with open(path, "w", encoding="utf-8") as file:
         file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-@made_once("tokenizers/{}")
-def tokenizer(path, name):
-    """A local copy, so that no system's time includes the hub's."""
-    from huggingface_hub import hf_hub_download
-
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        hf_hub_download(name, file, local_dir=path)
 
 
 @made_once("prose.jsonl")
@@ -113,17 +107,33 @@ def _chain(units, joint, megabytes, per_row):
         }
 
 
-@made_once("{}.jsonl")
-def language(path, code):
+@made_once("{}-{}.jsonl")
+def language(path, code, megabytes):
     articles = json.loads(corpus(f"xquad/xquad.{code}.json").read_bytes())["data"]
     text = " ".join(paragraph["context"] for article in articles for paragraph in article["paragraphs"])
-    write_records(path, _chain(list(text), "", 60, 150) if code == "zh" else _chain(text.split(), " ", 60, 60))
+    units, joint, per_row = (list(text), "", 150) if code == "zh" else (text.split(), " ", 60)
+    write_records(path, _chain(units, joint, megabytes, per_row))
 
 
-@made_once("code.jsonl")
-def source_code(path):
-    files = sorted(Path(sysconfig.get_path("purelib"), "transformers").rglob("*.py"))
-    write_records(path, ({"text": text} for file in files if (text := file.read_text(encoding="utf-8")).strip()))
+@made_once("code-{}.jsonl")
+def source_code(path, megabytes):
+    """The Python, C and C++ files of the installed packages, from the first again if they are too few."""
+    files = sorted(file for file in Path(sysconfig.get_path("purelib")).rglob("*") if file.suffix in (".py", ".h"))
+    texts = (text for file in cycle(files) if (text := file.read_text(encoding="utf-8", errors="replace")).strip())
+    with open(path, "w", encoding="utf-8") as file:
+        while file.tell() < megabytes * 1e6:
+            file.write(json.dumps({"text": next(texts)}, ensure_ascii=False) + "\n")
+
+
+@made_once("documents-{}.parquet")
+def parquet_documents(path, megabytes):
+    """The generated text in documents of 20 paragraphs, as crawls are published: zstd, 10,000 rows to a group."""
+    schema = pa.schema([("text", pa.string())])
+    with open(generated(megabytes), "rb") as lines, parquet.ParquetWriter(path, schema, compression="zstd") as writer:
+        while texts := [json.loads(line)["text"] for line in islice(lines, 200_000)]:
+            writer.write_table(
+                pa.table({"text": ["\n\n".join(texts[at : at + 20]) for at in range(0, len(texts), 20)]})
+            )
 
 
 @made_once("words-{}.jsonl")

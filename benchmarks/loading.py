@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from benchmarks import builds, equality, inputs
+from benchmarks import builds, equality, inputs, models
 from benchmarks.processes import cold_build, fresh, run_peer
 from pipeline import ShardLoader, plan_batches
 
@@ -53,7 +53,7 @@ def peer_rates():
         return (batch.long() for batch in StreamingDataLoader(dataset, batch_size=16384 // BLOCK, num_workers=workers))
 
     assert sum(batch.numel() for batch in litdata(0)) == count // BLOCK * BLOCK
-    saved = run_peer("gigatoken", inputs.prose(), inputs.tokenizer(builds.MODELS["GPT-2"]))[1]
+    saved = run_peer("gigatoken", inputs.prose(), models.tokenizer("GPT-2"))[1]
     table = datasets.load_from_disk(saved / "dataset").with_format("numpy")
     plan = [rows.tolist() for rows in plan_batches(ids.lengths, 16384)]  # It is given prepad's batches for free.
 

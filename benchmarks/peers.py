@@ -17,7 +17,7 @@ def load(path, output):
     import datasets
 
     datasets.disable_progress_bars()
-    kind = "csv" if path.endswith(".csv") else "json"
+    kind = {".csv": "csv", ".parquet": "parquet"}.get(Path(path).suffix, "json")
     options = {"keep_default_na": False} if kind == "csv" else {}
     return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=f"{output}/cache", **options)
 
@@ -48,7 +48,8 @@ def tokenizers_1(path, folder, output):
 
     set_max_threads(1)
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-    tokenizer.truncation = Truncation(MAX_LENGTH)
+    if MAX_LENGTH:
+        tokenizer.truncation = Truncation(MAX_LENGTH)
     compiled = tokenizer.compile()
     map_and_save(
         load(path, output),
@@ -66,8 +67,8 @@ def gigatoken(path, folder, output):
 
         if folder not in _engines:  # It cannot be pickled, so each process loads its own.
             _engines[folder] = gigatoken.Tokenizer(f"{folder}/tokenizer.json").as_hf()
-        encoded = _engines[folder](rows["text"], truncation=True, max_length=MAX_LENGTH, return_attention_mask=False)
-        return {"input_ids": encoded["input_ids"]}
+        limit = {"truncation": True, "max_length": MAX_LENGTH} if MAX_LENGTH else {}
+        return {"input_ids": _engines[folder](rows["text"], return_attention_mask=False, **limit)["input_ids"]}
 
     map_and_save(load(path, output), encode, output)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.inputs import WORK
@@ -46,6 +47,14 @@ def peak_memory(dataset):
         stage, peak = log.name.split("-")[0], int(re.search(r"(\d+) MB", log.read_text())[1])
         peaks[stage] = max(peaks.get(stage, 0), peak)
     return peaks
+
+
+def engine_shares(dataset):
+    """The percentage of the text that each engine took, as a mean over the jobs' logs."""
+    logs, shares = [log.read_text() for log in dataset.parent.glob(".prepad/logs/tokens-*.log")], Counter()
+    for engine, share in re.findall(r", ([\w ]+) took ([\d.]+)%", "".join(logs)):
+        shares[engine] += float(share) / len(logs)
+    return shares
 
 
 def run_peer(name, path, tokenizer, python=sys.executable, **options):

@@ -74,6 +74,24 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
+class DigestingWriter:
+    """Takes a file's checksum as it is written, which spares reading it again."""
+
+    closed = False  # Arrow asks.
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._digest, self._size = file, xxhash.xxh3_128(), 0
+        self.flush = file.flush
+
+    def write(self, data: Any) -> int:
+        self._digest.update(data)
+        self._size += (written := self._file.write(data))
+        return written
+
+    def described(self, path: str) -> StoredFile:
+        return StoredFile(path, self._size, self._digest.hexdigest())
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with atomic_writer(path) as file:
         file.write(content)

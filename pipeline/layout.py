@@ -9,6 +9,8 @@ from pipeline.record import Record
 
 IGNORED = -100  # The target that torch's losses skip.
 FILLER_ROW = -1
+PAD, UNK, BOS, EOS, BLANK = range(5)  # in a fitted vocabulary
+FITTED = "fitted.json"
 SEGMENT_AXIS = "segments.count"
 # What is noted of each example. `opens_row` is 0 for the later windows of a row.
 EXAMPLE_COLUMNS = ("source", "line", "supervised", "opens_row")
@@ -77,3 +79,8 @@ class Vocabulary(Record, Struct, frozen=True):
     eos_id: int | None
     blank_id: int | None
     files: list[StoredFile] = []  # the tokenizer itself, first
+
+    @property
+    def bare_file(self) -> StoredFile:
+        """The tokenizer that the build ran. For a fitted one, the first file also holds the field's own settings."""
+        return next((file for file in self.files if file.path.endswith(f"/{FITTED}")), self.files[0])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-_PIECE_BYTES = 1 << 19
+_PIECE_BYTES = 1 << 17
 _SHORT_SPAN_ITEMS, _LONG_SPAN_BYTES = 3, 2048  # on average
 
 
@@ -97,6 +97,19 @@ def to_arrow(numbers: np.ndarray) -> Any:
     return pa.Array.from_buffers(_arrow_type(numbers.dtype), len(numbers), [None, pa.py_buffer(data)])
 
 
+def to_numpy(numbers: Any) -> np.ndarray:
+    """The inverse of `to_arrow`, for an array without nulls. Arrow's own method imports pandas too."""
+    import pyarrow as pa
+
+    data, kind, start = numbers.buffers()[1] or b"", numbers.type, numbers.offset
+    if pa.types.is_boolean(kind):
+        return np.unpackbits(np.frombuffer(data, np.uint8), count=start + len(numbers), bitorder="little").view(bool)[
+            start:
+        ]
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    return np.frombuffer(data, f"{letter}{kind.byte_width}", len(numbers), start * kind.byte_width)
+
+
 @dataclass(frozen=True)
 class Ragged:
     values: np.ndarray  # [total, ...]
@@ -137,6 +150,10 @@ class Ragged:
     def __getitem__(self, row: int) -> np.ndarray:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
+    def row_of(self, places: np.ndarray) -> np.ndarray:
+        """The row that holds each of these places in `values`."""
+        return np.searchsorted(self.offsets, places, "right") - 1
+
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
 
@@ -153,12 +170,19 @@ class Ragged:
         """Join consecutive rows. `groups` holds offsets that count rows."""
         return Ragged(self.values, self.offsets[groups])
 
+    def mostly_whole_slices(self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        """As `slices`, for those that mostly follow one another in `values`: each run of them is copied at once."""
+        firsts, offsets = self.offsets[rows] + starts, offsets_of(lengths)
+        runs = run_offsets(firsts - offsets[:-1])
+        return Ragged(gather_spans(self.values, firsts[runs[:-1]], np.diff(offsets[runs])), offsets)
+
     def replaced(self, rows: np.ndarray, replacements: "Ragged") -> "Ragged":
         if not len(rows):
             return self
         order = np.arange(len(self))
         order[rows] = len(self) + np.arange(len(rows))
-        return Ragged.concat([self, replacements]).take(order)
+        both = Ragged.concat([self, replacements])
+        return both.mostly_whole_slices(order, np.zeros_like(order), both.lengths[order])
 
     def row_sums(self) -> np.ndarray:
         return np.diff(offsets_of(self.values)[self.offsets])
@@ -202,3 +226,10 @@ def strings_of(utf8: Ragged) -> Any:
 
     buffers = [None, pa.py_buffer(np.ascontiguousarray(utf8.offsets)), pa.py_buffer(utf8.values)]
     return pa.Array.from_buffers(pa.large_string(), len(utf8), buffers)
+
+
+def to_strings(texts: Sequence[str]) -> Any:
+    """Python's strings as Arrow's, without `pyarrow.array`; see `to_arrow`."""
+    encoded = list(map(str.encode, texts))
+    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    return strings_of(Ragged.from_lengths(np.frombuffer(b"".join(encoded), np.uint8), lengths))

@@ -17,6 +17,7 @@ from pipeline.build.stages import run_task
 from pipeline.build.workspace import Workspace
 from pipeline.cli import main
 from pipeline.config.yaml_files import load_config
+from pipeline.shards.manifest import read_manifest
 
 REPOSITORY = Path(__file__).parents[1]
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
@@ -88,6 +89,10 @@ class Project:
             *arguments,
         ]
 
+    def environment(self):
+        """For a script that imports these helpers."""
+        return os.environ | {"PYTHONPATH": str(REPOSITORY)}
+
     def snakemake(self, *arguments, cores=2, succeeds=True, env=None, **options):
         command, env = self.command(*arguments, cores=cores), os.environ | (env or {})
         done = subprocess.run(
@@ -128,7 +133,12 @@ class Project:
         return [found[row] for row in sorted(found) if row >= 0]
 
     def texts(self, field="text", split="train"):
-        tokenizer = self.tokenizer(field)
+        """As the build's own tokenizer spells them, with bos and eos."""
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(
+            str(self.dataset / read_manifest(self.dataset).fields[field].vocabulary.bare_file.path)
+        )
         return [tokenizer.decode(ids) for ids in self.column(f"{field}_ids", split)]
 
     def rejects(self):

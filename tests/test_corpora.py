@@ -122,7 +122,7 @@ def test_multi30k_and_an_encoder_decoder(project, corpora):
         batching={"max_frames": 512},
     )
     assert_ids(project, "source", lines(files["source"]))
-    expected = [[2, *each.ids, 3] for each in project.tokenizer("target").encode_batch(lines(files["target"]))]
+    expected = [[2, *each.ids, 3] for each in project.tokenizer("source").encode_batch(lines(files["target"]))]
     assert project.column("target_ids") == expected and len(expected) == 29_000
     embed, core, output = (
         embedding(project, "source"),

@@ -3,7 +3,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from pipeline import PrepadError
 from tests.project import BERT, ROBERTA, SMOL, T5, pretrained, sentences
-from tests.test_tokenization import trained
+from tests.tokenization.families import trained
 
 
 def tag(project, rows, tokenizer, align="first", settings=None, **options):

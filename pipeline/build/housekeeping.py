@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipeline.build.artifacts import RECEIPT
+from pipeline.build.digests import Digests
 from pipeline.build.recipe import SHARED_STAGES, STORE, Recipe, read_recipe
 from pipeline.build.stages.publish import first_use_key
+from pipeline.build.survey import Survey
+from pipeline.config import LazyStrategy
 from pipeline.files import Lock
 from pipeline.shards.manifest import MANIFEST, read_manifest
 
@@ -21,6 +24,8 @@ def build_lock(results: Path) -> Lock:
 
 def _keys(recipe: Recipe) -> set[str]:
     dataset = recipe.dataset
+    if dataset.lazy == LazyStrategy.ALL:  # Its loaders run the tasks of this release.
+        recipe = Survey.renewed(recipe, Digests(Path(), Path(recipe.results)))
     keys = {task.key for task in recipe.tasks if task.is_kept(dataset)}
     return keys | {first_use_key(task, dataset.shards.format) for task in recipe.tasks if task.stage == "plans"}
 

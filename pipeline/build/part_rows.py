@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from threading import Lock
 from typing import TypeVar
@@ -38,16 +39,23 @@ class PartReader:
         self.newlines = 0
         self.progress = 0.0
 
-    def map(self, function: Callable[[Rows, list[Rejection]], T], threads: int) -> Iterator[T]:
+    def map(self, function: Callable[[Rows, list[Rejection]], T], threads: int, block_bytes: int = 0) -> Iterator[T]:
+        """`block_bytes` asks for larger blocks than the readers give."""
+
         def job(take: Callable[[], Taken]) -> T:
             return function(*self._own_share(*take()))
 
         return in_order(
-            (partial(job, take) for take in (self._ranged() if self._part.rows else self._grouped())), threads
+            (partial(job, take) for take in (self._ranged() if self._part.rows else self._grouped(block_bytes))),
+            threads,
         )
 
     def all_rows(self) -> Iterator[Taken]:
         return (take() for take in self._grouped())
+
+    def every(self, step: int) -> Iterator[Rows]:
+        """This part's own rows of the first block, and of every `step`-th after it. The others are not parsed."""
+        return (self._own_share(*take())[0] for take in islice(self._grouped(), 0, None, step))
 
     def refuse(self, bad: list[Rejection]) -> None:
         """Stop at the first bad row, unless the dataset skips them."""
@@ -56,7 +64,7 @@ class PartReader:
             advice = "\nOr set on_bad_row: skip, which leaves such rows out and records them."
             raise self._files[first.source][first.column].error(first.line, first.reason + advice)
 
-    def _grouped(self) -> Iterator[Callable[[], Taken]]:
+    def _grouped(self, block_bytes: int = 0) -> Iterator[Callable[[], Taken]]:
         """Small files share a block, so that they cost no more than one large file."""
         wanted = self._wanted._replace(everything=bool(self._hook))
         group: list[tuple[int, Block]] = []
@@ -70,7 +78,7 @@ class PartReader:
                     group.append((number, block))
                     size, self.newlines = size + block.size, self.newlines + block.lines
                 done += block.size
-                if size >= BLOCK_BYTES * 0.9:
+                if size >= max(BLOCK_BYTES, min(block_bytes, self._part.bytes // 8)) * 0.9:
                     self.progress = (done - start) / max(self._part.bytes, 1)
                     yield partial(self._parse, group)
                     group, size = [], 0

@@ -18,13 +18,19 @@ _COMPRESSION_RATIO = 4  # typical of text
 _PYTHON_COST = 8  # A hook, a chat template or jieba takes about this many times as long, on one thread.
 
 
+def holds_the_gil(dataset: Dataset) -> bool:
+    """Whether most of the work on its rows is Python's, which threads cannot share."""
+    return bool(dataset.transform) or any(
+        isinstance(field, Chat) or isinstance(getattr(field, "tokenizer", None), Jieba)
+        for field in dataset.fields.values()
+    )
+
+
 def partition(
     sources: list[Source], dataset: Dataset, digest: Callable[[str], str], size: Callable[[str], int]
 ) -> list[Part]:
     fields = dataset.fields.values()
-    slow = dataset.transform or any(
-        isinstance(field, Chat) or isinstance(getattr(field, "tokenizer", None), Jieba) for field in fields
-    )
+    slow = holds_the_gil(dataset)
     cost = _PYTHON_COST if slow else 1
     parts: list[Part] = []
     group: list[Source] = []

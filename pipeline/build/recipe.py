@@ -16,6 +16,7 @@ from pipeline.readers.sources import Source
 STORE = ".prepad"
 Stage = Literal["counts", "vocabularies", "tokens", "shapes", "plans", "shards", "published"]
 SHARED_STAGES = ("counts", "vocabularies", "tokens")  # In the store. The others lie in their dataset's folder.
+MAX_THREADS = 6  # in one job. Each holds a block of some 100 MB.
 LINKED_ROWS = 8  # in a block. A row with an audio file is worth megabytes of text.
 
 
@@ -55,7 +56,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
     def describe(self, name: str) -> str:
         verbs = {
             "counts": f"count tokens of {self.field}",
-            "vocabularies": f"fit the vocabulary of {self.field}",
+            "vocabularies": f"prepare the tokenizer of {self.field}",
             "tokens": f"read and tokenize {self.split}",
             "shapes": f"shape info of {self.split}",
             "plans": f"plan the batches of {self.split}",
@@ -81,6 +82,11 @@ class Recipe(Struct, frozen=True, dict=True):
     @property
     def path(self) -> str:
         return f"{self.name}/recipes/{self.key}.json"
+
+    @property
+    def bytes(self) -> int:
+        """Of all its raw input."""
+        return sum(part.bytes for parts in self.parts.values() for part in parts)
 
     @property
     def lies_in_project(self) -> bool:

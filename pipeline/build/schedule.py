@@ -8,16 +8,17 @@ import msgspec
 
 from pipeline.build.artifacts import RECEIPT, Artifacts
 from pipeline.build.digests import Digests
-from pipeline.build.dispatch import Dispatcher
 from pipeline.build.housekeeping import build_lock
 from pipeline.build.job import Order
-from pipeline.build.recipe import LINKED_ROWS, SHARED_STAGES, STORE, Recipe, Task
+from pipeline.build.linked_files import has_linked_files
+from pipeline.build.partition import holds_the_gil
+from pipeline.build.recipe import LINKED_ROWS, MAX_THREADS, SHARED_STAGES, STORE, Recipe, Task
 from pipeline.build.stage_info import TokensInfo
 from pipeline.build.survey import Survey
+from pipeline.build.workers import Workers
 from pipeline.config import Config
 from pipeline.files import Lock, write_atomically
 
-_MAX_THREADS = 6  # Each holds a block of some 100 MB.
 _BYTES_A_THREAD = 2 << 20
 _PLANNER_BYTES = 64  # a row
 
@@ -99,8 +100,8 @@ class Job:
     def recipe(self) -> str:
         return str(self._schedule.artifacts.path(self._recipe.path))
 
-    def run(self, dispatcher: Dispatcher, threads: int, log: str, downloads: Sequence[str]) -> bool:
-        return dispatcher.run(self._recipe, Order(self.recipe(), self._task.folder, threads, log, list(downloads)))
+    def run(self, workers: Workers, threads: int, log: str, downloads: Sequence[str]) -> bool:
+        return workers.run(self._recipe, Order(self.recipe(), self._task.folder, threads, log, list(downloads)))
 
     def receipts(self) -> list[str]:
         """A finished job leaves out what it lacks now, or Snakemake would redo it along with that."""
@@ -112,14 +113,17 @@ class Job:
         return self._recipe.remote_files(self._task)
 
     def threads(self, cores: int) -> int:
-        """A job's share of the cores is its share of the stage's bytes."""
-        task = self._task
-        total = sum(other.bytes for other in self._schedule.pending_tasks() if other.stage == task.stage)
-        share = round(cores * task.bytes / max(total, task.bytes, 1))
+        """As many as it can use: threads share one loaded tokenizer, where each process must load its own."""
+        task, dataset = self._task, self._recipe.dataset
+        if task.stage in ("counts", "tokens") and holds_the_gil(dataset) and not has_linked_files(dataset):
+            return 1
         # Segments of one long recording make much work of few bytes.
         rows = task.stage == "tokens" and self._recipe.parts[task.split][task.number].rows
         useful = (rows[1] - rows[0]) // LINKED_ROWS if rows else task.bytes // _BYTES_A_THREAD
-        return max(1, min(share, useful, 3 if task.stage == "shards" else _MAX_THREADS))
+        if task.stage == "shards":  # Writers load nothing, and are faster as processes.
+            return max(1, min(useful, cores // task.of, 3))
+        # With 8 cores, two jobs of 4 threads keep all busy, and one of 6 would not.
+        return max(1, min(useful, cores // -(-cores // MAX_THREADS)))
 
     def mem_mb(self) -> int:
         task, megabytes = self._task, self._task.bytes >> 20

@@ -30,6 +30,7 @@ class TokensInfo(Struct):
     ranges: dict[str, tuple[int, int]] = {}  # of each integer array
     frames: dict[str, int] = {}
     moments: dict[str, list[list[float]]] = {}
+    notes: list[str] = []
 
 
 class ShapesInfo(Struct):
@@ -40,6 +41,7 @@ class ShapesInfo(Struct):
     rows_read: int
     rows_kept: int
     rows_truncated: int
+    notes: list[str] = []
 
 
 def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ...]]) -> None:

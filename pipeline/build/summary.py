@@ -45,6 +45,7 @@ def summary(folder: Path | str, manifest: Manifest) -> str:
             notes.append(
                 f"{name}: {split.rows_cut:,} rows are longer than pack.length, and go on in further packed rows."
             )
+    notes += dict.fromkeys(note for split in manifest.splits.values() for note in split.notes)
     if any(split.rows_left_out for split in manifest.splits.values()):
         notes.append("`prepad rejects` lists the rows left out.")
     notes += filter(None, [_NOTICES.get((manifest.lazy, manifest.cache))])

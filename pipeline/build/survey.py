@@ -21,13 +21,13 @@ from pipeline.tokenization.pretrained import pretrained_files
 
 # Raise a stage's version whenever its output changes for the same input.
 VERSIONS: dict[Stage, int] = {
-    "counts": 1,
-    "vocabularies": 1,
-    "tokens": 2,
+    "counts": 2,
+    "vocabularies": 2,
+    "tokens": 3,
     "shapes": 1,
     "plans": 1,
     "shards": 2,
-    "published": 1,
+    "published": 2,
 }
 WRITER_BYTES = 512 << 20  # of raw input, for one job that writes shards
 
@@ -41,8 +41,17 @@ class Survey:
         self._tokenizers: dict[str, dict[str, str]] = {}
 
     def recipe(self) -> Recipe:
+        return self._with_tasks(self._parts())
+
+    @classmethod
+    def renewed(cls, recipe: Recipe, digests: Digests) -> Recipe:
+        """A stored recipe with the tasks of this release, for the same files. It keeps its name."""
+        survey = cls(recipe.name, recipe.dataset, recipe.results, digests)
+        survey._seen, survey._tokenizers = recipe.digests, recipe.tokenizers
+        return replace(recipe, tasks=[*survey._with_tasks(recipe.parts).tasks[:-1], recipe.tasks[-1]])
+
+    def _with_tasks(self, parts: dict[str, list[Part]]) -> Recipe:
         dataset = self._dataset
-        parts = self._parts()
         vocabularies = {
             owner: self._vocabulary(owner, parts[dataset.training_split]) for owner in dataset.vocabulary_users()
         }
@@ -186,9 +195,15 @@ class Survey:
         assert isinstance(field, f.Tokenized)
         settings = field.tokenizer
         if isinstance(settings, f.Pretrained):
-            self._tokenizers[owner] = files = pretrained_files(settings, Path(self._results, STORE, "hub"))
-            return {name: self._digest(path) for name, path in files.items()}
+            files = self._tokenizers.get(owner) or pretrained_files(settings, Path(self._results, STORE, "hub"))
+            self._tokenizers[owner] = files
+            digests, size = (
+                {name: self._digest(path) for name, path in files.items()},
+                sum(part.bytes for part in parts),
+            )
+            return self._add("vocabularies", digests, [], field=owner, bytes=size)
         unit = (f.tag_of(settings), settings.lowercase) if isinstance(settings, f.Counted) else "pieces"
+        assert isinstance(settings, f.Fitted)
         users = [(name, dataset.fields[name]) for name in dataset.vocabulary_users()[owner]]
         texts = [
             [
@@ -201,7 +216,7 @@ class Survey:
         counts = [
             self._add(
                 "counts",
-                (self._reading(part), texts, unit),
+                (self._reading(part), texts, unit, settings.special_tokens),
                 [],
                 split=dataset.training_split,
                 field=owner,

@@ -80,22 +80,25 @@ def plan(source: str, split: str | None, as_json: bool, **options: list[int]) ->
 @click.command()
 @dataset_argument
 @click.option("--repair", is_flag=True, help="Build damaged artifacts again.")
+@click.option("--all-rows", is_flag=True, help="Tokenize every source row again, not a sample.")
 @json_option
-def verify(dataset: str, repair: bool, as_json: bool) -> None:
+def verify(dataset: str, repair: bool, all_rows: bool, as_json: bool) -> None:
     """Check checksums and contents; exit 1 on a fault.
 
-    Also warns of examples that are in both train and another split, and of high unk and truncation rates.
+    A sample of the source rows is tokenized again on the reference library, and compared with the stored ids.
+    It also warns of examples that are in both train and another split, and of high unk and truncation rates.
     """
     from pipeline.inspection.verification import verify as run_checks
 
     with tempfile.TemporaryDirectory() as cache:  # For a remote dataset, cached files would prove nothing.
         folder = open_dataset(dataset, cache_dir=cache)
         repaired = _repair(folder) if repair else []
-        findings = run_checks(folder)
+        findings = run_checks(folder, all_rows=all_rows)
     if as_json:
         say_json({"ok": not findings.faults, "repaired": repaired, **vars(findings)})
     else:
         kinds = {"Repaired": repaired, "Warning": findings.warnings, "Fault": findings.faults}
+        kinds = {"Checked": findings.checked} | kinds
         say(f"{kind}: {line}" for kind, lines in kinds.items() for line in lines)
         say(["`prepad verify --repair` builds damaged files again." if findings.faults else f"{dataset} is sound."])
     sys.exit(bool(findings.faults))

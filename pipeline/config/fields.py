@@ -21,10 +21,21 @@ class TokenizerSettings(Settings, frozen=True, kw_only=True, tag_field="kind"):
     blank: Annotated[bool, doc("Reserve a CTC or transducer blank: id 4 if fitted, else one past the last id.")] = False
 
 
-class Counted(TokenizerSettings, frozen=True, kw_only=True):
+class Fitted(TokenizerSettings, frozen=True, kw_only=True):
+    lowercase: Annotated[bool, doc("Lowercase before counting and tokenizing.")] = False
+    special_tokens: Annotated[
+        list[str], doc("Tokens such as `<2de>` or `<mask>`, kept whole wherever a text spells them.")
+    ] = []
+
+    def reserved_tokens(self) -> list[str]:
+        """The tokens that open the vocabulary, in id order."""
+        own = ["<pad>", "<unk>", "<bos>", "<eos>", *(["<blank>"] if self.blank else [])]
+        return list(dict.fromkeys([*own, *self.special_tokens]))
+
+
+class Counted(Fitted, frozen=True, kw_only=True):
     min_count: Annotated[Positive, doc("Rarer tokens become unk.")] = 1
     vocab_size: Annotated[Positive | None, doc("Keep the most frequent, special tokens included.")] = None
-    lowercase: Annotated[bool, doc("Lowercase, as part of the saved tokenizer.")] = False
 
 
 class Word(Counted, frozen=True, tag="word"):
@@ -39,9 +50,8 @@ class Jieba(Counted, frozen=True, tag="jieba"):
     """As `word`, after Chinese segmentation."""
 
 
-class Trained(TokenizerSettings, frozen=True, kw_only=True):
+class Trained(Fitted, frozen=True, kw_only=True):
     vocab_size: Annotated[Positive, doc("Upper bound, special tokens included.")] = 8000
-    lowercase: Annotated[bool, doc("Lowercase, as part of the saved tokenizer.")] = False
 
 
 class Bpe(Trained, frozen=True, tag="bpe"):

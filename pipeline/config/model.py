@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from pipeline.config.fields import Chat, Field, Positive, Settings, Shared, Tags, Tokenized, doc
+from pipeline.config.fields import Chat, Field, Fitted, Positive, Pretrained, Settings, Shared, Tags, Tokenized, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
@@ -118,6 +118,11 @@ class Dataset(Settings, frozen=True, kw_only=True):
         settings = self.fields[field]
         assert isinstance(settings, Tokenized)
         return settings.tokenizer.field if isinstance(settings.tokenizer, Shared) else field
+
+    def tokenizer_of(self, field: str) -> Fitted | Pretrained:
+        owner = self.fields[self.vocabulary_owner(field)]
+        assert isinstance(owner, Tokenized) and not isinstance(owner.tokenizer, Shared)
+        return owner.tokenizer
 
     def vocabulary_users(self) -> dict[str, list[str]]:
         """For each field that defines a tokenizer, the fields that use it."""

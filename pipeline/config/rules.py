@@ -119,6 +119,10 @@ def _field_problems(name: str, field: f.Field, dataset: Dataset) -> Iterator[Pro
     if isinstance(field, f.Tokenized) and isinstance(field.tokenizer, f.Shared):
         owners = [k for k, v in fields.items() if isinstance(v, f.Tokenized) and not isinstance(v.tokenizer, f.Shared)]
         yield from _reference_problems(".tokenizer.field", field.tokenizer.field, owners, "a field with a tokenizer")
+    if isinstance(field, f.Tokenized) and isinstance(field.tokenizer, f.Fitted):
+        for token in field.tokenizer.special_tokens:
+            if token.split() != [token] or token == "<pad>":
+                yield ".tokenizer.special_tokens", f"{token!r} cannot be one. Leave out white space, and <pad>."
     if (
         isinstance(field, f.Classified)
         and field.classes

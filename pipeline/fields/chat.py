@@ -17,10 +17,10 @@ from pipeline.fields.lengths import fit_sequence
 from pipeline.fields.tokenized import TokenizedField
 from pipeline.fields.values import SURROGATE, BadValue, is_missing, note_missing
 from pipeline.layout import ArraySpec, Layout, Targets
-from pipeline.ragged import Ragged, utf8_of
+from pipeline.ragged import Ragged, to_strings, utf8_of
 from pipeline.readers.rows import Rows, as_list
-from pipeline.tokenization.cuts import steps
-from pipeline.tokenization.reference import SentencePieceReference
+from pipeline.tokenization.examination import read_bpe
+from pipeline.tokenization.spec import content_of
 
 
 class ChatField(TokenizedField[Chat]):
@@ -33,7 +33,7 @@ class ChatField(TokenizedField[Chat]):
     def _templates(self) -> tuple[ChatTemplate, ChatTemplate]:
         """For conversations without tools, and with them."""
         encoder = self.encoder
-        if isinstance(encoder.reference, SentencePieceReference):
+        if encoder.spec.model == "SentencePiece":
             raise ConfigError(
                 f"fields.{self.name}: a chat field needs a tokenizer.json, as a .model file knows no chat tokens.\n"
                 "transformers writes one with AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
@@ -58,20 +58,19 @@ class ChatField(TokenizedField[Chat]):
             )
         variables = {}
         for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"):
-            known = None if encoder.config else getattr(encoder.vocabulary, f"{role}_id", None)
-            if token := encoder.special_token(role) or (known is not None and encoder.reference.spell([known])[0]):
+            usual = None if encoder.config else encoder.spec.role_tokens.get(role)
+            if token := content_of(encoder.config.get(f"{role}_token")) or usual:
                 variables[f"{role}_token"] = token
-        plain = ChatTemplate(source, variables, encoder.reference.added_tokens())
+        added = [token.content for token in encoder.spec.added]
+        plain = ChatTemplate(source, variables, added)
         has_own = self.settings.tools and "tool_use" in named
-        return plain, ChatTemplate(
-            named["tool_use"], variables, encoder.reference.added_tokens(), []
-        ) if has_own else plain
+        return plain, ChatTemplate(named["tool_use"], variables, added, []) if has_own else plain
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, name = Encoded(), self.name
         rendered = self._render(rows, encoded)
-        texts = pa.array([text for text, _ in rendered], pa.large_string())
-        content = self.encoder.encode(texts)
+        texts = to_strings([text for text, _ in rendered])
+        content = self.ids_of(texts)
         flags = content.with_values(self._supervised(rendered, texts, content))
         cut = fit_sequence(name, content, self.settings, encoded)
         ids, flags = cut.apply(content), cut.apply(flags)
@@ -120,15 +119,14 @@ class ChatField(TokenizedField[Chat]):
     @cached_property
     def _token_bytes(self) -> np.ndarray | None:
         """The length of each token, for a tokenizer whose tokens spell out the text's bytes."""
-        tokenizer = self.encoder.reference.tokenizer
-        splitters = steps(tokenizer.pre_tokenizer)
-        if not any(step["type"] == "ByteLevel" and not step["add_prefix_space"] for step in splitters):
+        spec = self.encoder.spec
+        spells_bytes = any(step["type"] == "ByteLevel" and not step["add_prefix_space"] for step in spec.splitters)
+        if not (spec.bpe and spells_bytes):
             return None
-        lengths = np.zeros(self.encoder.reference.size, np.int32)
-        vocabulary = tokenizer.get_vocab(with_added_tokens=False)
+        lengths, vocabulary = np.zeros(spec.size, np.int32), read_bpe(spec.path).vocab
         lengths[list(vocabulary.values())] = list(map(len, vocabulary))
-        for number, token in tokenizer.get_added_tokens_decoder().items():
-            lengths[number] = len(token.content.encode())
+        for token in spec.added:
+            lengths[token.id] = len(token.content.encode())
         return lengths
 
     def _supervised(self, rendered: list[tuple[str, list[Span]]], texts: pa.Array, content: Ragged) -> np.ndarray:
@@ -148,7 +146,8 @@ class ChatField(TokenizedField[Chat]):
                         start, stop = len(text[:start].encode()), len(text[:stop].encode())
                     byte_spans.append((bases[row] + start, bases[row] + stop))
             elif spans:
-                tokens, first = self.encoder.reference.character_spans(text), content.offsets[row]
+                tokens = np.array(self.encoder.spec.reference.character_spans(text), np.int64).reshape(-1, 2)
+                first = content.offsets[row]
                 for start, stop in spans:
                     token_spans.append((first + (tokens[:, 1] <= start).sum(), first + (tokens[:, 0] < stop).sum()))
         starts, stops = np.array(byte_spans, np.int64).reshape(-1, 2).T

@@ -12,7 +12,7 @@ from pipeline.config.fields import Document
 from pipeline.fields.base import Encoded
 from pipeline.fields.lengths import cut_to, judge_lengths, judge_overflow, room_for_content
 from pipeline.fields.tokenized import TokenizedField
-from pipeline.fields.values import Lists, cleaned, string_lists, words_or_text
+from pipeline.fields.values import Lists, string_lists, words_or_text
 from pipeline.layout import ArraySpec, Axis, Layout
 from pipeline.ragged import Ragged, join_rows, offsets_of
 from pipeline.readers.rows import Rows
@@ -29,7 +29,7 @@ _ENDS = {
 class DocumentField(TokenizedField[Document]):
     @cached_property
     def specials(self) -> list[list[int]]:
-        return self.frame_for(1, self.settings).specials
+        return self.special_tokens_for(1, self.settings).ids
 
     def layout(self) -> Layout:
         name, tokens = self.name, self.ids_layout()
@@ -40,7 +40,7 @@ class DocumentField(TokenizedField[Document]):
         return Layout([lengths, ids], [sentences, *tokens.axes, total])
 
     def texts(self, rows: Rows) -> pa.Array:
-        return self._sentences(rows, Encoded())[0]
+        return self.fitted_on(self._sentences(rows, Encoded())[0])
 
     def _sentences(self, rows: Rows, encoded: Encoded) -> Lists:
         column, ends = self.columns[0], _ENDS[self.settings.split]
@@ -48,17 +48,14 @@ class DocumentField(TokenizedField[Document]):
         def split(text: str) -> list[str]:
             return [sentence for piece in ends.split(text) if (sentence := piece.strip())]
 
-        texts, groups = string_lists(
-            rows.columns[column], column, encoded, self.settings.optional, split, words_or_text
-        )
-        return cleaned(texts, self.settings), groups
+        return string_lists(rows.columns[column], column, encoded, self.settings.optional, split, words_or_text)
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, name, settings = Encoded(), self.name, self.settings
         window, (before, after) = settings.overflow == "window", self.specials
         reserved = len(before) + len(after)
         texts, groups = self._sentences(rows, encoded)
-        content = self.encoder.encode(texts)
+        content = self.ids_of(texts)
         judge_lengths(name, Ragged(content.lengths + reserved, groups).row_maxima(), settings, encoded)
 
         # A long sentence may become several, and one with no tokens goes.

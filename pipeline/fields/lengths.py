@@ -21,7 +21,7 @@ class Cut:
     def apply(self, ragged: Ragged) -> Ragged:
         if np.array_equal(self.lengths, ragged.lengths):
             return ragged
-        return ragged.slices(self.rows, self.starts, self.lengths)
+        return ragged.mostly_whole_slices(self.rows, self.starts, self.lengths)
 
 
 def room_for_content(name: str, settings: SequenceSettings, reserved: int) -> int | None:

@@ -11,12 +11,12 @@ from pipeline.config.fields import Text
 from pipeline.fields.base import Encoded
 from pipeline.fields.lengths import cut_to, fit_sequence, judge_lengths, room_for_content
 from pipeline.fields.tokenized import TokenizedField
-from pipeline.fields.values import Lists, cleaned, string_lists, strings
+from pipeline.fields.values import Lists, string_lists, strings
 from pipeline.fields.word_pieces import locate_words, spaced_as_in_sentences, tokenize_words
 from pipeline.layout import ArraySpec, Axis, Layout, Targets
 from pipeline.ragged import Ragged, join_rows, strings_of, utf8_of
 from pipeline.readers.rows import Rows
-from pipeline.tokenization.reference import Frame
+from pipeline.tokenization.spec import SpecialTokens
 
 
 class TextField(TokenizedField[Text]):
@@ -29,8 +29,8 @@ class TextField(TokenizedField[Text]):
         return self.context.dataset.is_tagged(self.name)
 
     @cached_property
-    def frame(self) -> Frame:
-        return self.frame_for(1 + self._is_pair, self.settings)
+    def _specials(self) -> SpecialTokens:
+        return self.special_tokens_for(1 + self._is_pair, self.settings)
 
     def layout(self) -> Layout:
         name, layout = self.name, self.ids_layout()
@@ -43,38 +43,37 @@ class TextField(TokenizedField[Text]):
             layout.arrays.append(replace(bounds, key=f"{name}_word_ends"))
         if self.settings.labels is None:
             return layout
-        start_id, vocabulary = None, self.encoder.vocabulary
-        if self.settings.labels == "teacher_forcing" and not self.frame.specials[0]:
+        start_id, vocabulary = None, self.vocabulary
+        if self.settings.labels == "teacher_forcing" and not self._specials.ids[0]:
             start_id = vocabulary.pad_id if vocabulary.bos_id is None else vocabulary.bos_id  # T5 starts from pad.
         return replace(layout, targets=Targets(name, self.settings.labels, start_id=start_id))
 
     def texts(self, rows: Rows) -> pa.Array:
         if self._is_tagged:
             words, groups = self._words(rows, Encoded())
-            return strings_of(utf8_of(spaced_as_in_sentences(words, groups)).merged(groups))
-        return pa.concat_arrays(self._texts(rows, Encoded()))
+            return self.fitted_on(strings_of(utf8_of(spaced_as_in_sentences(words, groups)).merged(groups)))
+        return self.fitted_on(pa.concat_arrays(self._texts(rows, Encoded())))
 
     def _words(self, rows: Rows, encoded: Encoded) -> Lists:
         column = self.columns[0]
-        words, groups = string_lists(rows.columns[column], column, encoded, self.settings.optional, str.split)
-        return cleaned(words, self.settings), groups
+        return string_lists(rows.columns[column], column, encoded, self.settings.optional, str.split)
 
     def _texts(self, rows: Rows, encoded: Encoded) -> list[pa.Array]:
         texts = {name: strings(rows.columns[name], name, encoded, self.settings.optional) for name in self.columns}
         if self.settings.optional:  # An empty cell is a table's only way to say null.
             encoded.missing.update(np.flatnonzero(sum(utf8_of(each).lengths for each in texts.values()) == 0).tolist())
         if self.settings.template is None:
-            return [cleaned(texts[name], self.settings) for name in self.columns]
+            return [texts[name] for name in self.columns]
         pieces: list[Ragged | bytes] = []
         for literal, column in self.settings.template_pieces():
             pieces += [literal.encode()] if column is None else [literal.encode(), utf8_of(texts[column])]
         joined = join_rows(*(piece if isinstance(piece, Ragged) else list(piece) for piece in pieces))
-        return [cleaned(strings_of(joined), self.settings)]
+        return [strings_of(joined)]
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, name = Encoded(), self.name
         if self._is_pair:
-            first, second = map(self.encoder.encode, self._texts(rows, encoded))
+            first, second = map(self.ids_of, self._texts(rows, encoded))
             ids = self._encode_pair(first, second, encoded)
         else:
             ids = self._encode_single(rows, encoded)
@@ -99,15 +98,15 @@ class TextField(TokenizedField[Text]):
             encoded.arrays[key] = ragged.slices(np.arange(len(ragged)), 0, ragged.lengths * kept)
 
     def _encode_single(self, rows: Rows, encoded: Encoded) -> Ragged:
-        before, after = self.frame.specials
+        before, after = self._specials.ids
         reserved = len(before) + len(after)
         if not self._is_tagged:
-            content = self.encoder.encode(*self._texts(rows, encoded))
+            content = self.ids_of(*self._texts(rows, encoded))
             return join_rows(
                 before, fit_sequence(self.name, content, self.settings, encoded, reserved).apply(content), after
             )
         words, groups = self._words(rows, encoded)
-        pieces = tokenize_words(self.encoder, words, groups)
+        pieces = tokenize_words(self, words, groups)
         content = pieces.merged(groups)
         cut = fit_sequence(self.name, content, self.settings, encoded, reserved, pieces.offsets)
         encoded.words = located = locate_words(pieces, groups, cut, len(before))
@@ -116,7 +115,7 @@ class TextField(TokenizedField[Text]):
         return join_rows(before, cut.apply(content), after)
 
     def _encode_pair(self, first: Ragged, second: Ragged, encoded: Encoded) -> Ragged:
-        specials, window = self.frame.specials, self.settings.overflow == "window"
+        specials, window = self._specials.ids, self.settings.overflow == "window"
         reserved = sum(map(len, specials))
         a, b = first.lengths, second.lengths
         judge_lengths(self.name, a + b + reserved, self.settings, encoded)
@@ -130,11 +129,13 @@ class TextField(TokenizedField[Text]):
             if window:
                 encoded.windows, encoded.truncated = cut.rows, kept < a
             first, second = first.slices(cut.rows, 0, kept[cut.rows]), cut.apply(second)
+        if self._specials.swapped:
+            first, second = second, first
         types = [
             text.with_values(np.full(len(text.values), type_id, np.uint8))
-            for text, type_id in zip((first, second), self.frame.text_types, strict=True)
+            for text, type_id in zip((first, second), self._specials.text_types, strict=True)
         ]
-        around = self.frame.special_types
+        around = self._specials.types
         encoded.arrays[f"{self.name}_type_ids"] = join_rows(around[0], types[0], around[1], types[1], around[2])
         encoded.axes[self.name] = first.lengths + second.lengths + reserved
         return join_rows(specials[0], first, specials[1], second, specials[2])

@@ -3,21 +3,18 @@
 import json
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from pipeline.config.fields import Prose, spelled_class
+from pipeline.config.fields import spelled_class
 from pipeline.errors import quoted
 from pipeline.fields.base import Encoded
 from pipeline.ragged import offsets_of
 from pipeline.readers.rows import Column, as_list
-from pipeline.tokenization.words import rewritten, rows_beyond_ascii
 
 Lists = tuple[pa.Array, np.ndarray]  # strings, and the offsets that group them by row
 SURROGATE = "holds half of a surrogate pair, such as \\ud83d, left by an emoji cut in two.\nRemove that escape."
@@ -147,15 +144,6 @@ def spelled_list(text: str) -> Any:
             if isinstance(value, list):
                 return value
     return text
-
-
-def cleaned(texts: pa.Array, settings: Prose) -> pa.Array:
-    if settings.normalize:
-        form = settings.normalize
-        texts = rewritten(texts, rows_beyond_ascii(texts), lambda text: unicodedata.normalize(form, text))
-    if settings.lowercase:
-        texts = rewritten(pc.ascii_lower(texts), rows_beyond_ascii(texts), str.lower)
-    return texts
 
 
 def usual_tail(name: str, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:

@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.fields import Char
+from pipeline.config.fields import Char, Text
 from pipeline.fields.lengths import Cut
+from pipeline.fields.tokenized import TokenizedField
 from pipeline.ragged import Ragged, join_rows, positions_within, strings_of, utf8_of
-from pipeline.tokenization.encoder import Encoder
-from pipeline.tokenization.reference import SentencePieceReference
+from pipeline.tokenization.normalizing import normalized
 
 
 @dataclass(frozen=True)
@@ -28,31 +28,33 @@ def spaced_as_in_sentences(words: pa.Array, groups: np.ndarray) -> pa.Array:
     return strings_of(join_rows(spaces, utf8_of(words)))
 
 
-def tokenize_words(encoder: Encoder, words: pa.Array, groups: np.ndarray) -> Ragged:
+def tokenize_words(field: TokenizedField[Text], words: pa.Array, groups: np.ndarray) -> Ragged:
     """The ids of each word, as they are in the sentence joined by spaces. A word with no token gets unk."""
-    if isinstance(encoder.settings, Char) or isinstance(encoder.reference, SentencePieceReference):
-        pieces = encoder.encode_words(words)  # These have no use for the space, or add it themselves.
-    elif encoder.cuts:
-        pieces = encoder.encode_words(spaced_as_in_sentences(words, groups))
+    if isinstance(field.tokenizer, Char) or field.encoder.spec.model == "SentencePiece":
+        pieces = field.ids_of(words)  # These have no use for the space, or add it themselves.
+    elif field.encoder.word_cuts:
+        pieces = field.ids_of(spaced_as_in_sentences(words, groups))
     else:
-        pieces = _by_offsets(encoder, words.to_pylist(), groups)
-    empty, vocabulary = pieces.lengths == 0, encoder.vocabulary
+        cleaned = normalized(words, lowercase=field.settings.lowercase, form=field.settings.normalize)
+        pieces = _by_offsets(field, cleaned.to_pylist(), groups)
+    empty, vocabulary = pieces.lengths == 0, field.vocabulary
     if not empty.any():
         return pieces
     stand_in = vocabulary.pad_id if vocabulary.unk_id is None else vocabulary.unk_id
     return join_rows(pieces, Ragged.from_lengths(np.full(int(empty.sum()), stand_in, np.int32), empty))
 
 
-def _by_offsets(encoder: Encoder, words: list[str], groups: np.ndarray) -> Ragged:
+def _by_offsets(field: TokenizedField[Text], words: list[str], groups: np.ndarray) -> Ragged:
     """For tokenizers that may look across words: a token belongs to the word that it ends in."""
-    sentences = [words[start:stop] for start, stop in pairwise(groups)]
+    sentences, encoder = [words[start:stop] for start, stop in pairwise(groups)], field.encoder
     texts = [" ".join(sentence) for sentence in sentences]
     counts = [np.zeros(0, np.int64)]
     for sentence, text in zip(sentences, texts, strict=True):
         word_ends = np.cumsum([len(word) + 1 for word in sentence]) - 1
-        owners = np.searchsorted(word_ends, encoder.reference.character_spans(text)[:, 1])
+        owners = np.searchsorted(word_ends, [end for _, end in encoder.spec.reference.character_spans(text)])
         counts.append(np.bincount(owners, minlength=len(sentence)))
-    return Ragged.from_lengths(encoder.encode(pa.array(texts, pa.large_string())).values, np.concatenate(counts))
+    ids = encoder.encode(pa.array(texts, pa.large_string()), field.tally)
+    return Ragged.from_lengths(ids.values, np.concatenate(counts))
 
 
 def locate_words(pieces: Ragged, groups: np.ndarray, cut: Cut, specials_before: int) -> Words:

@@ -23,7 +23,7 @@ class Decoder:
     def _open(self, field: str) -> Reference:
         vocabulary = self._fields[field].vocabulary
         assert vocabulary is not None
-        return open_reference(self._stored.folder.path(vocabulary.files[0]))
+        return open_reference(self._stored.folder.path(vocabulary.bare_file))
 
     def examples(self, batch: Arrays, only: np.ndarray | None = None) -> Iterator[dict[str, Any]]:
         """One entry for each row of a served batch or, if it is packed, for each segment."""

@@ -9,6 +9,7 @@ from pipeline.build.artifacts import RECEIPT, Artifacts
 from pipeline.errors import DatasetError, PrepadError
 from pipeline.files import file_fault
 from pipeline.inspection.audit import SplitAudit, audit_split
+from pipeline.inspection.retokenizing import compare_with_reference
 from pipeline.loading.folders import LocalFolder, RemoteFolder
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.shards.manifest import Manifest
@@ -21,6 +22,7 @@ HIGH_TRUNCATION_RATE = 0.05
 class Findings:
     faults: list[str]
     warnings: list[str]
+    checked: list[str]  # how many rows were tokenized again, or why none were
 
 
 def damaged_files(folder: LocalFolder, manifest: Manifest) -> list[str]:
@@ -45,9 +47,9 @@ def first_use_shards(folder: LocalFolder, manifest: Manifest) -> list[str]:
     return [f"shards/{receipt.parent.name}" for receipt in receipts]
 
 
-def verify(folder: LocalFolder) -> Findings:
+def verify(folder: LocalFolder, *, all_rows: bool = False) -> Findings:
     manifest = folder.manifest()
-    findings = Findings(damaged_files(folder, manifest), [])
+    findings = Findings(damaged_files(folder, manifest), [], [])
     if findings.faults:
         return findings
     names = manifest.split_names
@@ -61,6 +63,8 @@ def verify(folder: LocalFolder) -> Findings:
             continue
         findings.faults += audit.faults
         findings.warnings += _high_rates(stored, audit)
+        if not audit.faults and (comparison := compare_with_reference(folder, stored, all_rows=all_rows)):
+            (findings.faults if comparison.is_fault else findings.checked).append(f"{name}: {comparison.text}")
     for name, audit in audits.items():
         if name != "train" and audit.fingerprints and "train" in audits:
             findings.warnings += _leaks(splits[name], audit, np.concatenate(audits["train"].fingerprints))

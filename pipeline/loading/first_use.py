@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.build.artifacts import Artifacts
+from pipeline.build.digests import Digests
 from pipeline.build.recipe import project_root, read_recipe
 from pipeline.build.stages import run_task
 from pipeline.build.stages.publish import with_splits
 from pipeline.build.stages.write import write_one
+from pipeline.build.survey import Survey
 from pipeline.build.workspace import Workspace
 from pipeline.config import CacheStrategy
 from pipeline.errors import DatasetError, InputError
@@ -38,6 +40,7 @@ def load_split(folder: LocalFolder, manifest: Manifest, split: str) -> tuple[Loc
     """`lazy: all`: tokenize and plan one split. The result reads like a `lazy: process` dataset."""
     recipe = read_recipe(folder.path(manifest.recipe))
     root, results = project_root(folder.home, recipe), Path(os.path.normpath(folder.home)).parent
+    recipe = Survey.renewed(recipe, Digests(root, results))  # An earlier release may have written it.
     if manifest.cache == CacheStrategy.NONE:
         results = Path(tempfile.mkdtemp(prefix="prepad-"))
         folder = LocalFolder(results / recipe.name)

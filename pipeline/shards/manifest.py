@@ -54,6 +54,7 @@ class Split(Record, Struct, kw_only=True):
     shapes: int  # distinct ones
     statistics: dict[str, SequenceStatistics]
     layout: Layout
+    notes: list[str] = []  # what the build has to say, such as that a tokenizer took a slow path
     sources: list[str] = []  # the raw files, which `origins` and the rejects refer to by number
     tables: dict[str, StoredFile] = {}
     shard_batches: list[int]  # the number of batches in each shard

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import DatasetError
-from pipeline.ragged import offsets_of, to_arrow
+from pipeline.ragged import offsets_of, to_arrow, to_numpy
 from pipeline.shards.manifest import REBUILD
 
 Arrays = dict[str, np.ndarray]
@@ -38,7 +38,7 @@ class Column:
 Shard = dict[str, Column]
 
 
-def write_shard(shard: Shard, file: BinaryIO, shard_format: str) -> None:
+def write_shard(shard: Shard, file: Any, shard_format: str) -> None:
     (_write_pt if shard_format == "pt" else _write_arrow)(shard, file)
 
 
@@ -59,7 +59,7 @@ def mapped(path: Path, dtype: Any = np.uint8) -> np.ndarray:
         return np.frombuffer(file.read_buffer(), dtype)
 
 
-def _write_arrow(shard: Shard, file: BinaryIO) -> None:
+def _write_arrow(shard: Shard, file: Any) -> None:
     columns = {}
     for key, column in shard.items():
         columns[key] = pa.LargeListArray.from_arrays(to_arrow(column.offsets), to_arrow(column.values))
@@ -70,27 +70,19 @@ def _write_arrow(shard: Shard, file: BinaryIO) -> None:
         writer.write_batch(batch)
 
 
-def _as_numpy(array: pa.Array) -> np.ndarray:
-    data = array.buffers()[1] or b""
-    if pa.types.is_boolean(array.type):
-        return np.unpackbits(np.frombuffer(data, np.uint8), count=len(array), bitorder="little").view(bool)
-    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
-    return np.frombuffer(data, f"{kind}{array.type.byte_width}", len(array))
-
-
 def _read_arrow(path: Path, masks: bool) -> Shard:
     with pa.memory_map(str(path)) as file:
         batch = pa.ipc.open_file(file.read_buffer(), options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
     batch.validate()
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     return {
-        key: Column(_as_numpy(column.values), _as_numpy(columns[f"{key}.shape"].values).reshape(len(batch), -1))
+        key: Column(to_numpy(column.values), to_numpy(columns[f"{key}.shape"].values).reshape(len(batch), -1))
         for key, column in columns.items()
         if pa.types.is_large_list(column.type) and (masks or not pa.types.is_boolean(column.type.value_type))
     }
 
 
-def _write_pt(shard: Shard, file: BinaryIO) -> None:
+def _write_pt(shard: Shard, file: Any) -> None:
     import torch
 
     tensors: dict[str, Any] = {}

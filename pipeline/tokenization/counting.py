@@ -6,37 +6,30 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from pipeline.config.fields import Char, Counted, Jieba, Trained
+from pipeline.config.fields import Char, Counted, Trained
 from pipeline.files import atomic_writer
 from pipeline.ragged import strings_of, to_arrow, utf8_of
-from pipeline.tokenization.cuts import ESCAPE_SPECIALS, Cuts
-from pipeline.tokenization.words import code_points, lowercased, segmented, split_words
+from pipeline.tokenization.characters import code_points
+from pipeline.tokenization.cuts import WordCuts
+from pipeline.tokenization.normalizing import normalized
+from pipeline.tokenization.words import words_of
 
 SCHEMA = pa.schema([("token", pa.large_string()), ("count", pa.int64())])
 _BUCKETS = 64  # Counts are stored by hash bucket, so that they can be merged a share at a time.
 _MERGE_ROWS = 3_000_000
 
 
-def words_of(pieces: pa.Array, settings: Counted) -> tuple[pa.Array, np.ndarray]:
-    """What a `word` tokenizer's normalizer and pre-tokenizer make of each piece."""
-    pieces = lowercased(pieces) if settings.lowercase else pieces
-    if ord("<") in utf8_of(pieces).values:
-        pieces = pc.replace_substring_regex(pieces, ESCAPE_SPECIALS.replace("?=", ""), r"<\\\1")
-    return split_words(pieces)
-
-
 def count_units(texts: pa.Array, settings: Counted | Trained) -> pa.Table:
     """A token may come more than once; `summed` adds them up."""
     if isinstance(settings, Char):
-        counts = np.bincount(code_points(lowercased(texts) if settings.lowercase else texts).values)
+        counts = np.bincount(code_points(normalized(texts, lowercase=settings.lowercase)).values)
         seen = np.flatnonzero(counts)
         return pa.table([pa.array(map(chr, seen), pa.large_string()), counts[seen]], schema=SCHEMA)
-    pieces, _ = Cuts().split(utf8_of(segmented(texts) if isinstance(settings, Jieba) else texts))
+    pieces, _ = WordCuts().split(utf8_of(texts))
     tokens, piece_counts = strings_of(pieces).value_counts().flatten()
     if isinstance(settings, Counted):
-        tokens, groups = words_of(tokens, settings)
+        tokens, groups = words_of(tokens, lowercase=settings.lowercase)
         piece_counts = np.repeat(piece_counts.to_numpy(), np.diff(groups))
     return pa.table([tokens, piece_counts], schema=SCHEMA)
 

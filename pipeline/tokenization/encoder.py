@@ -1,145 +1,149 @@
-"""A tokenizer, ready to run on Arrow strings by the fastest way that gives the reference's ids."""
+"""A tokenizer, ready to run: each text goes down the list of engines until one takes it."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.fields import Char, Counted, Jieba, Pretrained, TokenizerSettings
-from pipeline.errors import InputError
-from pipeline.layout import Vocabulary
-from pipeline.ragged import Ragged
-from pipeline.tokenization.byte_level import ByteLevelEngine, is_plain_byte_level
-from pipeline.tokenization.counting import words_of
-from pipeline.tokenization.cuts import Cuts, find_cuts
-from pipeline.tokenization.piece_cache import Encode, PieceCache
-from pipeline.tokenization.pretrained import MODEL, SENTENCEPIECE
-from pipeline.tokenization.reference import Frame, SentencePieceReference, open_reference
-from pipeline.tokenization.string_table import ABSENT, StringTable
-from pipeline.tokenization.unigram import UnigramEngine, is_plain_unigram
-from pipeline.tokenization.words import code_points, lowercased, segmented
+from pipeline.errors import PrepadError, quoted
+from pipeline.ragged import Ragged, to_arrow, to_strings, utf8_of
+from pipeline.tokenization.cuts import STRETCH_CHARACTERS, RowCuts, WordCuts, find_row_cuts, find_word_cuts
+from pipeline.tokenization.engines import ENGINES
+from pipeline.tokenization.engines.base import Engine, Unsupported, first_difference, reference_ids, slices_of
+from pipeline.tokenization.spec import SMALL_DATASET, Spec, saved_config
 
-PAD, UNK, BOS, EOS, BLANK = range(5)
-_WORTH_AN_ENGINE = 200_000  # bytes in all; for less, loading one takes longer than the work
-_WORTH_A_CALL = 10_000
+REFERENCE = "the reference"
 
 
-def special_tokens(settings: TokenizerSettings) -> list[str]:
-    return ["<pad>", "<unk>", "<bos>", "<eos>", *["<blank>"] * settings.blank]
+@dataclass
+class Tally:
+    """Which engine took how much text, and which were passed over."""
+
+    bytes: Counter[str] = field(default_factory=Counter)
+    fallbacks: dict[str, None] = field(default_factory=dict)  # sentences, each once
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def add(self, engine: str, size: int) -> None:
+        with self._lock:
+            self.bytes[engine] += size
+
+    def shares(self) -> str:
+        total = self.bytes.total()
+        shares = [f"{engine} took {size / total:.2%}" for engine, size in self.bytes.most_common() if size]
+        return ", ".join(shares) or "there was none"
 
 
-class _OnceWorthIt:
-    """An engine that takes over from `slower` when there is enough text."""
-
-    def __init__(self, load: Callable[[], Encode], slower: Encode) -> None:
-        self._load, self._slower, self._bytes = load, slower, 0
-
-    @cached_property
-    def engine(self) -> Encode:
-        try:
-            return self._load()
-        except Exception:  # It refuses some valid files, and gigatoken has no error type of its own.
-            return self._slower
-
-    def __call__(self, texts: pa.Array) -> Ragged:
-        self._bytes += texts.nbytes
-        is_worth_it = self._bytes > _WORTH_AN_ENGINE and texts.nbytes > _WORTH_A_CALL
-        return self.engine(texts) if is_worth_it else self._slower(texts)
+def engines_for(dataset_bytes: int) -> list[type[Engine]]:
+    return [kind for kind in ENGINES if dataset_bytes >= SMALL_DATASET or not kind.loads_slowly]
 
 
 class Encoder:
-    """`encode` gives the ids of texts without special tokens; `frame` says which go around them."""
+    """`encode` gives the ids of texts, without special tokens around them."""
 
-    def __init__(self, settings: TokenizerSettings, files: Mapping[str, Path]) -> None:
-        self.settings, self.files = settings, files
-        self.reference = open_reference(files.get(MODEL) or files[SENTENCEPIECE])
-        self.cuts: Cuts | None = None
-        self._encode: Encode = self.reference.encode
-        if isinstance(settings, Counted):
-            self.cuts = Cuts()
-            self._encode = self._characters if isinstance(settings, Char) else PieceCache(self.cuts, self._words)
-        elif not isinstance(self.reference, SentencePieceReference):
-            tokenizer = self.reference.tokenizer
-            if is_plain_unigram(tokenizer):
-                self._encode = _OnceWorthIt(partial(UnigramEngine, self.reference), self._encode)
-            if cuts := find_cuts(self.reference):
-                self.cuts, self._encode = cuts, PieceCache(cuts, self._encode)
-            if is_plain_byte_level(tokenizer):
-                self._encode = _OnceWorthIt(partial(ByteLevelEngine, self.reference, self._encode), self._encode)
-
-    def encode(self, texts: pa.Array) -> Ragged:
-        return self._encode(segmented(texts) if isinstance(self.settings, Jieba) else texts)
-
-    def encode_words(self, words: pa.Array) -> Ragged:
-        """For text that has been split into words already, and so must not be segmented again."""
-        return self._encode(words)
-
-    @cached_property
-    def _tokens(self) -> pa.Array:
-        """A counted vocabulary, in id order."""
-        return pa.array(list(msgspec.json.decode(self.files[MODEL].read_bytes())["model"]["vocab"]), pa.large_string())
-
-    @cached_property
-    def _word_ids(self) -> StringTable:
-        table = StringTable()
-        table.add(self._tokens)
-        return table
-
-    def _words(self, pieces: pa.Array) -> Ragged:
-        assert isinstance(self.settings, Counted)
-        words, groups = words_of(pieces, self.settings)
-        ids = self._word_ids.find(words)
-        return Ragged(np.where(ids == ABSENT, UNK, ids).astype(np.int32), groups)
-
-    @cached_property
-    def _character_ids(self) -> np.ndarray:
-        first = len(special_tokens(self.settings))
-        table = np.full(0x110000, UNK, np.int32)
-        table[code_points(self._tokens[first:]).values] = np.arange(first, len(self._tokens))
-        return table
-
-    def _characters(self, texts: pa.Array) -> Ragged:
-        assert isinstance(self.settings, Counted)
-        points = code_points(lowercased(texts) if self.settings.lowercase else texts)
-        return points.with_values(self._character_ids.take(points.values))
-
-    def frame(self, texts: int) -> Frame:
-        if isinstance(self.settings, Pretrained):
-            return self.reference.frame(texts)
-        return Frame([[]] * (texts + 1), [[]] * (texts + 1), list(range(texts)))
+    def __init__(self, spec: Spec, files: Mapping[str, Path], kinds: Sequence[type[Engine]] = ENGINES) -> None:
+        self.spec, self.files, self.kinds = spec, files, kinds
+        # An engine is loaded when a text first reaches it. A string says why it cannot be used.
+        self._loaded: dict[type[Engine], Engine | str | None] = {}
+        self._loading = threading.Lock()
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """What transformers saves beside a tokenizer."""
-        merged: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if name in self.files:
-                import json
-
-                try:
-                    merged |= {k: v for k, v in json.loads(self.files[name].read_bytes()).items() if v is not None}
-                except (ValueError, AttributeError):
-                    raise InputError(f"{self.files[name]}: not a valid JSON object.") from None
-        return merged
-
-    def special_token(self, role: str) -> str | None:
-        token = self.config.get(f"{role}_token")
-        return token.get("content") if isinstance(token, dict) else token
-
-    def _special_id(self, role: str) -> int | None:
-        token = self.special_token(role)
-        found = self.reference.token_id(token) if token else None
-        return self.reference.usual_id(role) if found is None else found
+        return saved_config(self.files)
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        if not isinstance(self.settings, Pretrained):
-            size = len(self._tokens) if isinstance(self.settings, Counted) else self.reference.size
-            return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if self.settings.blank else None)
-        pad, unk, bos, eos = map(self._special_id, ("pad", "unk", "bos", "eos"))
-        size, blank = self.reference.size, self.settings.blank
-        return Vocabulary(size + blank, (eos or 0) if pad is None else pad, unk, bos, eos, size if blank else None)
+    def word_cuts(self) -> WordCuts | None:
+        return find_word_cuts(self.spec)
+
+    def encode(self, texts: pa.Array, tally: Tally | None = None) -> Ragged:
+        tally = tally or Tally()
+        first = next(self._engines(tally), None) if len(texts) else None
+        if first is None:
+            ids, declined = Ragged.from_lists([[]] * len(texts), np.int32), np.arange(len(texts))
+        else:
+            ids, declined = _offer(first, texts, tally)
+        if not len(declined):
+            return ids
+        # A long row is offered again in stretches, as most of them will be free of doubt.
+        rest = texts.take(to_arrow(declined))
+        is_long = self.kinds and utf8_of(rest).lengths.max() > 2 * STRETCH_CHARACTERS
+        if is_long and self._row_cuts:
+            stretches, groups = self._row_cuts.split(rest)
+            return ids.replaced(declined, self._down_the_list(stretches, tally).merged(groups))
+        return ids.replaced(declined, self._down_the_list(rest, tally, skip=first))
+
+    def _down_the_list(self, texts: pa.Array, tally: Tally, skip: Engine | None = None) -> Ragged:
+        blocks: list[Ragged] = []
+        places, rows = np.empty(len(texts), np.int64), np.arange(len(texts))  # Each row's place among the blocks.
+
+        def keep(ids: Ragged) -> None:
+            places[rows] = sum(map(len, blocks)) + np.arange(len(rows))
+            blocks.append(ids)
+
+        for engine in self._engines(tally):
+            if engine is not skip:
+                ids, declined = _offer(engine, texts, tally)
+                keep(ids)
+                texts, rows = texts.take(to_arrow(declined)), rows[declined]
+                if not len(rows):
+                    break
+        else:
+            keep(reference_ids(self.spec, texts))
+            tally.add(REFERENCE, len(utf8_of(texts).values))
+        return Ragged.concat(blocks).take(places)
+
+    def _engines(self, tally: Tally) -> Iterator[Engine]:
+        for kind in self.kinds:
+            with self._loading:
+                if kind not in self._loaded:
+                    self._loaded[kind] = self._load(kind)
+            if isinstance(loaded := self._loaded[kind], str):
+                tally.fallbacks[f"This tokenizer runs on a slower path than {kind.name}, as {loaded}."] = None
+            elif loaded:
+                yield loaded
+        if self.kinds == ENGINES and self.spec.model != "SentencePiece" and not any(self._loaded.values()):
+            tally.fallbacks["This tokenizer runs on the slow reference, as no engine knows its steps."] = None
+
+    def _load(self, kind: type[Engine]) -> Engine | str | None:
+        """An engine that has passed the check, or the reason that there is none."""
+        try:
+            engine = kind.load(self.spec)
+            wrong = engine and first_difference(self.spec, *engine.encode(self._awkward_strings))
+        except Unsupported as reason:
+            return str(reason)
+        except (PrepadError, OSError, MemoryError, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in Rust is no Exception.
+            return f"it failed to load: {quoted(str(error).partition(chr(10))[0], 120)}"
+        return engine if wrong is None else f"its ids differ from the reference's on {quoted(wrong)}"
+
+    @cached_property
+    def _awkward_strings(self) -> pa.Array:
+        return to_strings(self.spec.awkward_strings)
+
+    @cached_property
+    def _row_cuts(self) -> RowCuts | None:
+        """Checked like an engine: the awkward strings are cut wherever the rule allows."""
+        cuts = find_row_cuts(self.spec, self.word_cuts)
+        if cuts is None:
+            return None
+        stretches, groups = cuts.split(self._awkward_strings, 1)
+        ids = reference_ids(self.spec, stretches).merged(groups)
+        return cuts if first_difference(self.spec, ids) is None else None
+
+
+def _offer(engine: Engine, texts: pa.Array, tally: Tally) -> tuple[Ragged, np.ndarray]:
+    blocks, declined_rows = [], []
+    for some in slices_of(texts, engine.slice_bytes):
+        ids, declined = engine.encode(some)
+        blocks.append(ids)
+        declined_rows.append(declined + some.offset - texts.offset)
+    ids, declined = Ragged.concat(blocks), np.concatenate(declined_rows)
+    utf8 = utf8_of(texts)
+    tally.add(engine.name, len(utf8.values) - int(utf8.lengths[declined].sum()))
+    return ids, declined

@@ -2,6 +2,7 @@
 
 Special tokens are plain vocabulary entries, not "added tokens", which would be matched inside the corpus. Where a
 model could still reach them, the normalizer turns the text `<pad>` into `<\\pad>`. The text `<unk>` stays unk.
+The user's own `special_tokens` are taken out of a text before it comes here; see `saving` for the file that does so.
 """
 
 import io
@@ -19,8 +20,8 @@ from pipeline.config.fields import Bpe, Char, Counted, Trained, Unigram, WordPie
 from pipeline.errors import ConfigError, InputError
 from pipeline.ragged import to_arrow
 from pipeline.tokenization.counting import merged_counts, most_frequent
-from pipeline.tokenization.cuts import ESCAPE_SPECIALS
-from pipeline.tokenization.encoder import special_tokens
+from pipeline.tokenization.normalizing import normalizers_for
+from pipeline.tokenization.words import ESCAPE_SPECIALS
 
 TRAINING_BYTES = 32 << 20  # Subword trainers see a sample of at most this much text.
 DISTINCT_BYTES = 6 << 20
@@ -29,7 +30,7 @@ Sample = list[tuple[str, int]]
 
 
 def fit(settings: Counted | Trained, counts: Sequence[Path]) -> bytes:
-    specials = special_tokens(settings)
+    specials = settings.reserved_tokens()
     if settings.vocab_size is not None and settings.vocab_size <= len(specials):
         raise ConfigError(f"vocab_size must be more than the {len(specials)} special tokens.")
     if isinstance(settings, Counted):
@@ -45,22 +46,28 @@ def fit(settings: Counted | Trained, counts: Sequence[Path]) -> bytes:
     return _renumbered(tokenizer, sample, specials)
 
 
-def _normalizer(settings: Counted | Trained, *, escape: bool) -> Any:
-    chosen: list[Any] = [normalizers.Lowercase()] if settings.lowercase else []
+def _normalizer(lowercase: bool, *, escape: bool) -> Any:
+    chosen = normalizers_for(lowercase=lowercase)
     chosen += [normalizers.Replace(Regex(ESCAPE_SPECIALS), "<\\")] if escape else []
     return normalizers.Sequence(chosen) if chosen else None
+
+
+def counted_tokenizer(*, characters: bool, lowercase: bool) -> Tokenizer:
+    """A `char` or `word` tokenizer with no vocabulary yet."""
+    tokenizer = Tokenizer(models.WordLevel({}, unk_token="<unk>"))
+    tokenizer.normalizer = _normalizer(lowercase, escape=not characters)
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if characters:
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+        tokenizer.decoder = decoders.Fuse()
+    return tokenizer
 
 
 def _fit_counted(settings: Counted, counts: Sequence[Path], specials: list[str]) -> bytes:
     tokens = most_frequent(counts, settings.vocab_size, settings.min_count)["token"]
     ordinary = tokens.filter(pc.invert(pc.is_in(tokens, pa.array(specials, tokens.type))))
     vocabulary = (specials + ordinary.to_pylist())[: settings.vocab_size]
-    tokenizer = Tokenizer(models.WordLevel({}, unk_token="<unk>"))
-    tokenizer.normalizer = _normalizer(settings, escape=not isinstance(settings, Char))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    if isinstance(settings, Char):
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-        tokenizer.decoder = decoders.Fuse()
+    tokenizer = counted_tokenizer(characters=isinstance(settings, Char), lowercase=settings.lowercase)
     saved = msgspec.json.decode(tokenizer.to_str())
     saved["model"]["vocab"] = dict(zip(vocabulary, range(len(vocabulary)), strict=True))
     return msgspec.json.encode(saved)
@@ -112,7 +119,7 @@ def _run_trainer(model: Any, trainer: Any, words: dict[str, int]) -> dict[str, A
 
 def _train_bpe(settings: Trained, sample: Sample, specials: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = _normalizer(settings, escape=False)
+    tokenizer.normalizer = _normalizer(settings.lowercase, escape=False)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet() if settings.vocab_size >= FULL_ALPHABET_FROM else []
@@ -126,14 +133,14 @@ def _train_bpe(settings: Trained, sample: Sample, specials: list[str]) -> Tokeni
 
 def _train_wordpiece(settings: Trained, sample: Sample, specials: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece())
-    tokenizer.normalizer = _normalizer(settings, escape=False)
+    tokenizer.normalizer = _normalizer(settings.lowercase, escape=False)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     words = _pretokenized(tokenizer, sample)
     # The trainer would number these in hash order, and break ties by those numbers: another vocabulary each run.
     continuations = sorted({f"##{character}" for word in words for character in word[1:]})
     trainer = trainers.WordPieceTrainer(
-        vocab_size=settings.vocab_size, special_tokens=specials + continuations, show_progress=False
+        vocab_size=settings.vocab_size, special_tokens=[*dict.fromkeys(specials + continuations)], show_progress=False
     )
     tokenizer.model = models.WordPiece(_run_trainer(models.WordPiece(), trainer, words)["vocab"], unk_token="<unk>")
     return tokenizer
@@ -144,7 +151,7 @@ def _train_unigram(settings: Trained, sample: Sample, specials: list[str]) -> To
     import sentencepiece
 
     tokenizer = Tokenizer(models.Unigram())
-    tokenizer.normalizer = _normalizer(settings, escape=True)
+    tokenizer.normalizer = _normalizer(settings.lowercase, escape=True)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     tokenizer.decoder = decoders.Metaspace()
     words = _pretokenized(tokenizer, sample)
@@ -169,6 +176,7 @@ def _train_unigram(settings: Trained, sample: Sample, specials: list[str]) -> To
     )
     trained = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
     pieces = [(trained.id_to_piece(number), trained.get_score(number)) for number in range(1, len(trained))]
+    pieces = [(token, score) for token, score in pieces if token not in specials]
     tokenizer.model = models.Unigram([(token, 0.0) for token in specials] + pieces, unk_id=1, byte_fallback=False)
     return tokenizer
 

@@ -11,34 +11,62 @@ from pipeline.files import content_key, replacing, write_atomically
 
 MODEL = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"
-COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_SENTENCEPIECE_NAMES = (SENTENCEPIECE, "spiece.model", "sentencepiece.bpe.model")
+CONFIG = "tokenizer_config.json"
+COMPANIONS = (CONFIG, "special_tokens_map.json", "chat_template.jinja", "added_tokens.json")
+TO_CONVERT = "to convert: "  # before the name of each file from which transformers is to make a tokenizer.json
+_PLAIN_SENTENCEPIECE = (SENTENCEPIECE, "spiece.model")
+# Models use these with ids or rules of their own, which only their class in transformers knows.
+_OTHER_VOCABULARIES = (
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "spm.model",
+    "vocab.txt",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+)
+_VOCABULARIES = (*_PLAIN_SENTENCEPIECE, *_OTHER_VOCABULARIES)
+_CONVERTED_FROM = (*_VOCABULARIES, "merges.txt", "config.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def pretrained_files(settings: Pretrained, hub_copies: Path) -> dict[str, str]:
     """The path of each of the tokenizer's files, by its standard name."""
     path = Path(os.path.expanduser(settings.name))
-    if path.is_file():
+    if path.is_file() and path.name not in _OTHER_VOCABULARIES:
         model = {SENTENCEPIECE if path.suffix.lower() == ".model" else MODEL: str(path)}
-        return model | (_companions(path.parent) if path.name in (MODEL, *_SENTENCEPIECE_NAMES) else {})
-    if not path.is_dir():
-        if not _HUB_NAME.fullmatch(settings.name) or path.suffix in (".json", ".model"):
-            raise InputError(
-                f"{settings.name}: no such tokenizer file or folder.\nPaths are relative to {os.getcwd()}."
-            )
-        path = _hub_copy(settings, hub_copies / content_key(settings.name, settings.revision))
-    for name in (MODEL, *_SENTENCEPIECE_NAMES):
-        if (path / name).is_file():
-            return {MODEL if name == MODEL else SENTENCEPIECE: str(path / name)} | _companions(path)
+        return model | (_present(path.parent, COMPANIONS) if path.name in (MODEL, *_PLAIN_SENTENCEPIECE) else {})
+    if path.exists():
+        return _files_in(path if path.is_dir() else path.parent, settings.name)
+    if not _HUB_NAME.fullmatch(settings.name) or path.suffix in (".json", ".model", ".txt"):
+        raise InputError(f"{settings.name}: no such tokenizer file or folder.\nPaths are relative to {os.getcwd()}.")
+    return _files_in(_hub_copy(settings, hub_copies / content_key(settings.name, settings.revision)), settings.name)
+
+
+def _present(folder: Path, names: tuple[str, ...]) -> dict[str, str]:
+    return {name: str(folder / name) for name in names if (folder / name).is_file()}
+
+
+def _files_in(folder: Path, name: str) -> dict[str, str]:
+    companions, vocabularies = _present(folder, COMPANIONS), _present(folder, _VOCABULARIES)
+    if (folder / MODEL).is_file():
+        return {MODEL: str(folder / MODEL)} | companions
+    if not vocabularies:
+        raise InputError(
+            f"{name}: there is no {MODEL} here, nor a vocabulary that one can be made from.\n"
+            "Name a model's folder or hub repository, with the files that its tokenizer was saved in."
+        )
+    names_class = CONFIG in companions and b'"tokenizer_class"' in Path(companions[CONFIG]).read_bytes()
+    if names_class or (folder / "config.json").is_file():
+        return {TO_CONVERT + file: path for file, path in _present(folder, _CONVERTED_FROM).items()} | companions
+    first, path = next(iter(vocabularies.items()))
+    if first in _PLAIN_SENTENCEPIECE:
+        return {SENTENCEPIECE: path} | companions
     raise InputError(
-        f"{settings.name}: there is no {MODEL} or SentencePiece model here.\n"
-        "transformers writes one with AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
+        f"{path}: this file does not tell how its model uses it, and so which ids are right.\n"
+        f"Put the model's config.json or {CONFIG} beside it."
+        + (" For SentencePiece's own ids, give the file another name." if first.endswith(".model") else "")
     )
-
-
-def _companions(folder: Path) -> dict[str, str]:
-    return {name: str(folder / name) for name in COMPANIONS if (folder / name).is_file()}
 
 
 def _hub_copy(settings: Pretrained, folder: Path) -> Path:
@@ -46,36 +74,42 @@ def _hub_copy(settings: Pretrained, folder: Path) -> Path:
     listing = folder / "sizes"
     if listing.exists() and listing.read_bytes() == _sizes(folder):
         return folder
-    if not any(_download(settings, name, folder) for name in (MODEL, *_SENTENCEPIECE_NAMES)):
-        return folder
-    for name in COMPANIONS:
-        _download(settings, name, folder)
+    try:
+        files = _downloaded(settings)
+    except Exception as error:  # The client raises those of its HTTP library too.
+        raise InputError(
+            f"{settings.name}: no such file or folder, and it could not be had from the Hugging Face hub "
+            f"({type(error).__name__}).\nCheck the name, the network and your login, or give a local path."
+        ) from None
+    for name, path in files.items():
+        with replacing(folder / name) as temporary:
+            shutil.copyfile(path, temporary)
     write_atomically(listing, _sizes(folder))
     return folder
 
 
 def _sizes(folder: Path) -> bytes:
-    paths = (folder / name for name in (MODEL, *_SENTENCEPIECE_NAMES, *COMPANIONS))
+    paths = (folder / name for name in (MODEL, *_CONVERTED_FROM, *COMPANIONS))
     return "".join(f"{path.name} {path.stat().st_size}\n" for path in paths if path.exists()).encode()
 
 
-def _download(settings: Pretrained, name: str, folder: Path) -> bool:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def _downloaded(settings: Pretrained) -> dict[str, str]:
+    """The tokenizer's files in the hub client's cache, which is all there is to go by if the hub is out of reach."""
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
+    def wanted(has_model: bool) -> tuple[str, ...]:
+        return (MODEL, *COMPANIONS) if has_model else (*_CONVERTED_FROM, *COMPANIONS)
+
+    repository, revision = settings.name, settings.revision
     try:
-        # A path, a marker that the repository has no such file, or None if the hub must be asked.
-        cached = try_to_load_from_cache(settings.name, name, revision=settings.revision)
-        cached = cached or hf_hub_download(settings.name, name, revision=settings.revision)
-    except Exception as error:  # The client raises those of its HTTP library too.
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and (not unreachable or name in COMPANIONS[1:]):
-            return False
-        raise InputError(
-            f"{settings.name}: no such file or folder, and {name} could not be had from the Hugging Face hub "
-            f"({type(error).__name__}).\nCheck the name, the network and your login, or give a local path."
-        ) from None
-    if not isinstance(cached, str):
-        return False
-    with replacing(folder / name) as temporary:
-        shutil.copyfile(cached, temporary)
-    return True
+        listed = list_repo_files(repository, revision=revision)
+    except Exception:
+        # A path, a marker that the repository has no such file, or None where the cache cannot tell.
+        cached = {name: try_to_load_from_cache(repository, name, revision=revision) for name in wanted(False)}
+        cached[MODEL] = try_to_load_from_cache(repository, MODEL, revision=revision)
+        if cached[MODEL] is None or cached[CONFIG] is None:
+            raise
+        paths = {name: path for name, path in cached.items() if isinstance(path, str)}
+        return {name: paths[name] for name in wanted(MODEL in paths) if name in paths}
+    names = [name for name in wanted(MODEL in listed) if name in listed]
+    return {name: hf_hub_download(repository, name, revision=revision) for name in names}

@@ -1,46 +1,20 @@
-"""The tokens of the fitted kinds, found in Arrow. Counting and encoding share these, so they cannot disagree."""
+"""The words of the fitted kinds, found in Arrow. Counting and encoding share these, so they cannot disagree."""
 
 import logging
-from collections.abc import Iterable
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import import_extra
-from pipeline.ragged import Ragged, strings_of, to_arrow, utf8_of
+from pipeline.ragged import Ragged, join_rows, strings_of, to_arrow, utf8_of
+from pipeline.tokenization.normalizing import normalized
 
 # Unicode's White_Space, which `tokenizers` splits on.
 WHITE_SPACE = r"\t-\r \x{85}\x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000}"
-
-
-def rewritten(texts: pa.Array, rows: np.ndarray, rewrite: Any) -> pa.Array:
-    """Apply a Python function to some of the texts."""
-    if not len(rows):
-        return texts
-    changed = pa.array(list(map(rewrite, texts.take(to_arrow(rows)).to_pylist())), pa.large_string())
-    return strings_of(utf8_of(texts).replaced(rows, utf8_of(changed)))
-
-
-def rows_beyond_ascii(texts: pa.Array) -> np.ndarray:
-    return np.flatnonzero(utf8_of(texts).row_maxima() >= 0x80)
-
-
-def rows_that_may_hold(utf8: Ragged, tokens: Iterable[str]) -> np.ndarray:
-    """A token's first two bytes are enough to rule out nearly all rows."""
-    found = [np.zeros(0, np.int64)]
-    for start in {token.encode()[:2] for token in tokens if token}:
-        places = np.flatnonzero(utf8.values[: len(utf8.values) - len(start) + 1] == start[0])
-        found.append(places[utf8.values[places + len(start) - 1] == start[-1]])
-    return np.searchsorted(utf8.offsets, np.concatenate(found), "right") - 1
-
-
-def lowercased(texts: pa.Array) -> pa.Array:
-    """As the `Lowercase` normalizer does it, which differs from Arrow and from Python beyond ASCII."""
-    from tokenizers.normalizers import Lowercase
-
-    return rewritten(pc.ascii_lower(texts), rows_beyond_ascii(texts), Lowercase().normalize_str)
+ESCAPE_SPECIALS = r"<(?=(?:pad|bos|eos|blank)>)"  # See `fitting`.
 
 
 def split_words(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -57,10 +31,27 @@ def split_words(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return lists.values.filter(to_arrow(filled)), np.concatenate([[0], np.cumsum(counts)])
 
 
-def code_points(texts: pa.Array) -> Ragged:
-    data = utf8_of(texts).values
-    points = np.frombuffer(str(data.data, "utf-8").encode("utf-32-le"), np.int32)
-    return Ragged.from_lengths(points, pc.utf8_length(texts).to_numpy())
+def words_of(texts: pa.Array, *, lowercase: bool) -> tuple[pa.Array, np.ndarray]:
+    """What a `word` tokenizer's normalizer and pre-tokenizer make of each text."""
+    texts = normalized(texts, lowercase=lowercase)
+    if ord("<") in utf8_of(texts).values:
+        texts = pc.replace_substring_regex(texts, ESCAPE_SPECIALS.replace("?=", ""), r"<\\\1")
+    return split_words(texts)
+
+
+def around_tokens(texts: pa.Array, tokens: Sequence[str]) -> tuple[pa.Array, Ragged, np.ndarray]:
+    """Split texts at some tokens, as `tokenizers` does at added ones: the leftmost first, and there the longest.
+
+    Returns the segments between the tokens; for each segment the number of the token after it, unless it ends its
+    text; and the offsets that group the segments by text.
+    """
+    text_end = b"\xff"  # No UTF-8 holds this byte.
+    numbers = {token.encode(): number for number, token in enumerate(tokens)} | {text_end: -1}
+    pattern = b"|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
+    pieces = re.split(b"(%s)" % pattern, join_rows(utf8_of(texts), list(text_end)).values.tobytes())[:-1]
+    found = np.fromiter(map(numbers.get, pieces[1::2]), np.int32, len(pieces) // 2)
+    segments = pa.array(pieces[::2], pa.large_binary()).view(pa.large_string())
+    return segments, Ragged.from_lengths(found[found >= 0], found >= 0), np.append(0, np.flatnonzero(found < 0) + 1)
 
 
 def segmented(texts: pa.Array) -> pa.Array:

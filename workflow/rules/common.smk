@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 from pipeline.build import outcome
-from pipeline.build.dispatch import Dispatcher
-from pipeline.build.job import configure_libraries
+from pipeline.build.workers import Workers
 from pipeline.build.artifacts import RECEIPT
 from pipeline.build.recipe import SHARED_STAGES, STORE
 from pipeline.build.schedule import Schedule
@@ -31,14 +30,18 @@ def make_schedule():
     try:
         schedule = Schedule(read_settings())
         may_write = workflow.is_main_process and schedule.lock(wait=not IS_DRY)
+        if may_write and not (IS_DRY or IS_MODULE):
+            WORKERS.keep_one_ready()
         schedule.survey()
         if may_write:
             schedule.prepare()
         if may_write and not (IS_DRY or IS_MODULE or any(schedule.pending.values())):
+            WORKERS.stop()
             say(outcome.finish(schedule))
         return schedule
     except (PrepadError, OSError) as error:
         say(f"Error: {printable(str(error))}")
+        WORKERS.stop()
         os._exit(1)  # Snakemake would add a traceback to any exception.
 
 
@@ -46,12 +49,12 @@ def say(text):
     print(f"\n{text}\n", file=sys.stderr, flush=True)
 
 
+CORES = workflow.resource_settings.cores or os.cpu_count()
+WORKERS = Workers(CORES if workflow.is_main_process and workflow.local_exec else 1)
 SCHEDULE = make_schedule()
-DISPATCHER = Dispatcher(is_guest=IS_MODULE)
 RESULTS = str(SCHEDULE.artifacts.results)
 REPORT = "report.html"
 UPLOADED = f"uploaded-{content_key(SCHEDULE.config.upload)}"
-CORES = workflow.resource_settings.cores or os.cpu_count()
 
 
 def dataset(name):
@@ -119,12 +122,11 @@ def report_command(wildcards, output):
 
 
 def run_job(job, threads, log, downloads=()):
-    if not job.run(DISPATCHER, threads, log[0], downloads):
+    if not job.run(WORKERS, threads, log[0], downloads):
         shell("exit 1")  # Snakemake would add a traceback to an exception of ours.
 
 
 def start():
-    configure_libraries()
     outcome.forget_logs(SCHEDULE)
     # The limiter's timer would hold up the exit by a second, and no setting turns it off.
     if workflow.local_exec and hasattr(workflow.scheduler, "job_rate_limiter"):
@@ -132,9 +134,11 @@ def start():
 
 
 def succeed():
-    gc.freeze()  # Python would spend a tenth of a second collecting Snakemake's objects as it exits.
+    gc.freeze()  # Python would spend 0.3 s collecting the objects of Snakemake as it exits.
+    WORKERS.stop()
     say(outcome.finish(SCHEDULE))
 
 
 def fail():
+    WORKERS.stop()
     say(outcome.failures(SCHEDULE))

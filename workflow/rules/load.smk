@@ -51,6 +51,7 @@ rule tokenize:
         receipt_of("tokens"),
     log:
         log_of("tokens"),
+    priority: 1  # while the workers still hold the tokenizer
     threads: ask("tokens", "threads", CORES)
     resources:
         mem_mb=ask("tokens", "mem_mb"),

@@ -7,7 +7,7 @@ from pipeline.build.workspace import Workspace
 
 _FUNCTIONS = {
     "counts": "vocabulary.count_tokens",
-    "vocabularies": "vocabulary.fit_vocabulary",
+    "vocabularies": "vocabulary.make_vocabulary",
     "tokens": "tokenize.tokenize",
     "shapes": "shapes.shape_info",
     "plans": "plan.plan_split",

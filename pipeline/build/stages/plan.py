@@ -69,6 +69,7 @@ def plan_split(workspace: Workspace, task: Task) -> None:
         shapes=plan.distinct_shapes(),
         statistics=planned.statistics,
         layout=layout,
+        notes=info.notes,
         # With masks as bits for pt too, so that one plan serves both formats.
         shard_batches=_shard_batches(batch_bytes(layout, plan.heights, widths, 1 / 8), dataset.shards.size_mb),
     )

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+import xxhash
 from msgspec.structs import replace
 
 from pipeline.build.recipe import Task
 from pipeline.build.stage_info import ShapesInfo
 from pipeline.build.workspace import Workspace
 from pipeline.config import CacheStrategy, LazyStrategy
+from pipeline.config.fields import Fitted, Prose
 from pipeline.files import (
     TEMPORARY_SUFFIX,
     StoredFile,
@@ -20,7 +22,9 @@ from pipeline.files import (
     describe_file,
     file_fault,
     replacing,
+    write_atomically,
 )
+from pipeline.layout import FITTED
 from pipeline.shards.manifest import MANIFEST, FieldInfo, Manifest, Split, TokenPart
 from pipeline.tokenization.pretrained import MODEL
 
@@ -102,20 +106,22 @@ def _linked(workspace: Workspace, part: TokenPart) -> TokenPart:
 def _field(workspace: Workspace, name: str, info: FieldInfo) -> FieldInfo:
     if info.vocabulary is None:
         return info
-    recipe, artifacts = workspace.recipe, workspace.artifacts
-    owner, home = recipe.dataset.vocabulary_owner(name), artifacts.path(recipe.name)
-    if owner in recipe.tokenizers:
-        paths = recipe.tokenizers[owner]
-        sources = {standard: (workspace.root / path, recipe.digests[path]) for standard, path in paths.items()}
-    else:
-        paths, fitted = {}, recipe.find("vocabularies", field=owner)[0].folder
-        sources = {MODEL: (artifacts.path(fitted) / MODEL, artifacts.receipt(fitted).files[0].checksum)}
-    folder = f"tokenizers/{content_key([digest for _, digest in sources.values()])}"
-    files = []
-    with workspace.reading(list(paths.values())):
-        for standard, (source, digest) in sources.items():
-            files.append(StoredFile(f"{folder}/{standard}", source.stat().st_size, digest))
-            if file_fault(home, files[-1], read=True):
-                with replacing(home / files[-1].path) as temporary:
-                    shutil.copyfile(source, temporary)
+    recipe, settings, field = (
+        workspace.recipe,
+        workspace.recipe.dataset.tokenizer_of(name),
+        workspace.recipe.dataset.fields[name],
+    )
+    owner, home = recipe.dataset.vocabulary_owner(name), workspace.artifacts.path(recipe.name)
+    with workspace.reading(list(recipe.tokenizers.get(owner, {}).values())):
+        contents = {standard: path.read_bytes() for standard, path in workspace.tokenizer_files(owner).items()}
+    if isinstance(settings, Fitted) and isinstance(field, Prose):
+        from pipeline.tokenization.saving import tokenizer_of_field
+
+        contents = {MODEL: tokenizer_of_field(contents[MODEL], settings, field), FITTED: contents[MODEL]}
+    digests = {standard: xxhash.xxh3_128_hexdigest(content) for standard, content in contents.items()}
+    folder, files = f"tokenizers/{content_key(list(digests.values()))}", []
+    for standard, content in contents.items():
+        files.append(StoredFile(f"{folder}/{standard}", len(content), digests[standard]))
+        if file_fault(home, files[-1], read=True):
+            write_atomically(home / files[-1].path, content)
     return replace(info, vocabulary=replace(info.vocabulary, files=files))

@@ -7,41 +7,31 @@ from pathlib import Path
 from pipeline.build.part_rows import PartReader
 from pipeline.build.recipe import Recipe, Task
 from pipeline.build.workspace import Workspace
-from pipeline.config.fields import Shared, Tokenized
 from pipeline.fields.base import Context
-from pipeline.files import content_key
-from pipeline.tokenization.encoder import Encoder
-from pipeline.tokenization.pretrained import MODEL
+from pipeline.tokenization.encoder import Encoder, engines_for
+from pipeline.tokenization.spec import read_spec
 
 
-def _encoder_key(recipe: Recipe, owner: str) -> str:
-    files = {name: (path, recipe.digests[path]) for name, path in recipe.tokenizers.get(owner, {}).items()}
-    fitted = [task.folder for task in recipe.find("vocabularies", field=owner)]
-    return content_key(getattr(recipe.dataset.fields[owner], "tokenizer", None), files, fitted)
-
-
-def _encoder(workspace: Workspace, owner: str) -> Encoder:
-    recipe, field = workspace.recipe, workspace.recipe.dataset.fields[owner]
-    assert isinstance(field, Tokenized) and not isinstance(field.tokenizer, Shared)
-    if owner in recipe.tokenizers:
-        return Encoder(field.tokenizer, {name: workspace.root / at for name, at in recipe.tokenizers[owner].items()})
-    fitted = recipe.find("vocabularies", field=owner)[0]
-    return Encoder(field.tokenizer, {MODEL: workspace.artifacts.path(fitted.folder) / MODEL})
+def encoder_key(recipe: Recipe, task: Task) -> str:
+    """For the task that makes a vocabulary. A loaded encoder holds the paths of its files, and its list of engines."""
+    return f"{task.folder} {recipe.tokenizers.get(task.field)} {len(engines_for(recipe.bytes))}"
 
 
 @contextmanager
 def open_part(workspace: Workspace, task: Task) -> Iterator[tuple[PartReader, Context]]:
     recipe, root = workspace.recipe, workspace.root
     dataset, part = recipe.dataset, recipe.parts[task.split][task.number]
-
-    keys = {owner: _encoder_key(recipe, owner) for owner in dataset.vocabulary_users()}
+    makers = {owner: recipe.find("vocabularies", field=owner)[0] for owner in dataset.vocabulary_users()}
+    keys = {owner: encoder_key(recipe, maker) for owner, maker in makers.items()}
     for unused in workspace.encoders.keys() - keys.values():
         del workspace.encoders[unused]
 
     def encoder_for(name: str) -> Encoder:
         owner = dataset.vocabulary_owner(name)
         if keys[owner] not in workspace.encoders:
-            workspace.encoders[keys[owner]] = _encoder(workspace, owner)
+            files = workspace.tokenizer_files(owner)
+            spec = read_spec(workspace.artifacts.path(makers[owner].folder), files)
+            workspace.encoders[keys[owner]] = Encoder(spec, files, engines_for(recipe.bytes))
         encoder: Encoder = workspace.encoders[keys[owner]]
         return encoder
 

@@ -71,9 +71,8 @@ def shape_info(workspace: Workspace, task: Task) -> None:
         )
         for key in dict.fromkeys(key for info in infos for key in info.ranges)
     }
-    summary = ShapesInfo(
-        layout, fields, parts, ranges, rows_read, rows_kept, sum(info.rows_truncated for info in infos)
-    )
+    truncated, notes = sum(info.rows_truncated for info in infos), {note for info in infos for note in info.notes}
+    summary = ShapesInfo(layout, fields, parts, ranges, rows_read, rows_kept, truncated, sorted(notes))
     artifacts.seal(task.folder, write_tables(artifacts.path(task.folder), tables, all_rejects), summary)
 
 
@@ -123,7 +122,7 @@ def _describe_fields(
     for name, settings in dataset.fields.items():
         fields[name] = described = FieldInfo(f.tag_of(settings))
         if isinstance(settings, f.Tokenized):
-            described.vocabulary = own[0].vocabularies[dataset.vocabulary_owner(name)]
+            described.vocabulary = own[0].vocabularies[name]
         elif isinstance(settings, f.Classified) and settings.classes:
             described.classes = list(map(f.spelled_class, settings.classes))
         elif isinstance(settings, f.Classified):

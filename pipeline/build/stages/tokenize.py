@@ -11,16 +11,17 @@ from pipeline.build.stage_info import EXAMPLE_TABLE, REJECTS, TokensInfo, merge_
 from pipeline.build.stages.reading import open_part
 from pipeline.build.workspace import Workspace
 from pipeline.fields.examples import ExampleMaker, Examples
-from pipeline.files import atomic_writer
+from pipeline.fields.tokenized import TokenizedField
+from pipeline.files import DigestingWriter, atomic_writer
 from pipeline.ragged import renumbered
 from pipeline.readers.rows import Rejection, Rows
 
 
 def tokenize(workspace: Workspace, task: Task) -> None:
-    owners = workspace.recipe.dataset.vocabulary_users()
     with ExitStack() as files, open_part(workspace, task) as (reader, context):
         maker = ExampleMaker(context)
-        info = TokensInfo(maker.layout, {owner: context.encoder_for(owner).vocabulary for owner in owners})
+        tokenized = {name: field for name, field in maker.fields.items() if isinstance(field, TokenizedField)}
+        info = TokensInfo(maker.layout, {name: field.vocabulary for name, field in tokenized.items()})
         writer = _PartWriter(workspace.artifacts.path(task.folder), info, files)
 
         def encode(rows: Rows, dropped: list[Rejection]) -> tuple[Examples, list[Rejection], int]:
@@ -32,19 +33,23 @@ def tokenize(workspace: Workspace, task: Task) -> None:
                 len(rows) + len(rows.bad) + len(dropped),
             )
 
-        for examples, rejections, rows_read in reader.map(encode, workspace.threads):
+        block_bytes = max((field.encoder.spec.block_bytes for field in tokenized.values()), default=0)
+        for examples, rejections, rows_read in reader.map(encode, workspace.threads, block_bytes):
             info.rows_read += rows_read
             writer.add(examples, rejections)
             workspace.report(reader.progress)
         info.newlines = reader.newlines
-    workspace.artifacts.seal(task.folder, writer.files, info)
+    info.notes = sorted(f"{name}: {note}" for name, field in tokenized.items() for note in field.tally.fallbacks)
+    workspace.remarks += [f"Of the text of {name}, {field.tally.shares()}." for name, field in tokenized.items()]
+    workspace.remarks += info.notes
+    workspace.artifacts.seal(task.folder, [file.described(name) for name, file in writer.files.items()], info)
 
 
 class _PartWriter:
     def __init__(self, folder: Path, info: TokensInfo, stack: ExitStack) -> None:
         self._info, self._totals = info, dict.fromkeys((spec.key for spec in info.layout.arrays), 0)
         names = [f"{key}.{kind}" for key in self._totals for kind in ("values", "offsets")] + [EXAMPLE_TABLE, REJECTS]
-        self.files = {name: stack.enter_context(atomic_writer(folder / name)) for name in names}
+        self.files = {name: DigestingWriter(stack.enter_context(atomic_writer(folder / name))) for name in names}
         self._classes: dict[str, dict[str, int]] = {}
         for key in self._totals:
             self.files[f"{key}.offsets"].write(bytes(8))

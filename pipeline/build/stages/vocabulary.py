@@ -1,40 +1,32 @@
-"""Count the tokens of each part of the training split, then fit a vocabulary on the sums."""
+"""Make a field's tokenizer ready: count the training split's tokens and fit it, or take in a pretrained one."""
 
 import pyarrow as pa
 
 from pipeline.build.recipe import Task
 from pipeline.build.workspace import Workspace
-from pipeline.config.fields import Counted, Jieba, Tokenized, Trained, Word
+from pipeline.config.fields import Counted, Trained
 from pipeline.errors import ConfigError
 from pipeline.files import write_atomically
 from pipeline.readers.rows import Rejection, Rows
-from pipeline.tokenization.counting import CountWriter, count_units
-from pipeline.tokenization.pretrained import MODEL
-
-
-def _settings(workspace: Workspace, task: Task) -> Counted | Trained:
-    field = workspace.recipe.dataset.fields[task.field]
-    assert isinstance(field, Tokenized) and isinstance(field.tokenizer, Counted | Trained)
-    return field.tokenizer
+from pipeline.tokenization.preparation import made_files, prepare, prepare_for_speed
+from pipeline.tokenization.pretrained import CONFIG, MODEL
+from pipeline.tokenization.spec import SMALL_DATASET, SPEC
 
 
 def count_tokens(workspace: Workspace, task: Task) -> None:
     from pipeline.build.stages.reading import open_part
     from pipeline.fields.examples import make_field
+    from pipeline.tokenization.counting import CountWriter, count_units
 
-    dataset, settings = workspace.recipe.dataset, _settings(workspace, task)
-    writer = CountWriter(workspace.artifacts.path(task.folder))
+    dataset, writer = workspace.recipe.dataset, CountWriter(workspace.artifacts.path(task.folder))
+    settings = dataset.tokenizer_of(task.field)
+    assert isinstance(settings, Counted | Trained)
     with open_part(workspace, task) as (reader, context):
         fields = [make_field(name, context) for name in dataset.vocabulary_users()[task.field]]
-        # Words that carry tags are segmented already.
-        as_words = Word(lowercase=settings.lowercase)
-        units = [
-            as_words if isinstance(settings, Jieba) and dataset.is_tagged(field.name) else settings for field in fields
-        ]
 
         def count(rows: Rows, _: list[Rejection]) -> list[pa.Table]:
             reader.refuse(rows.bad)
-            return [count_units(field.texts(rows), unit) for field, unit in zip(fields, units, strict=True)]
+            return [count_units(field.texts(rows), settings) for field in fields]
 
         for tables in reader.map(count, workspace.threads):
             for table in tables:
@@ -44,15 +36,35 @@ def count_tokens(workspace: Workspace, task: Task) -> None:
     workspace.artifacts.seal(task.folder, writer.files)
 
 
-def fit_vocabulary(workspace: Workspace, task: Task) -> None:
+def make_vocabulary(workspace: Workspace, task: Task) -> None:
+    recipe, folder = workspace.recipe, workspace.artifacts.path(task.folder)
+    for leftover in (MODEL, CONFIG):
+        (folder / leftover).unlink(missing_ok=True)
+    given = recipe.tokenizers.get(task.field, {})
+    if not given:
+        write_atomically(folder / MODEL, _fitted(workspace, task))
+    files = {name: workspace.root / path for name, path in given.items()} or made_files(folder)
+    with workspace.reading(list(given.values())):
+        spec = (prepare_for_speed if given and recipe.bytes >= SMALL_DATASET else prepare)(files, folder)
+    workspace.artifacts.seal(task.folder, [*made_files(folder), SPEC])
+
+    from pipeline.build.stages.reading import encoder_key
+    from pipeline.tokenization.encoder import Encoder, engines_for
+
+    # The jobs that follow in this process find whatever has been loaded.
+    encoder = Encoder(spec, workspace.tokenizer_files(task.field), engines_for(recipe.bytes))
+    workspace.encoders[encoder_key(recipe, task)] = encoder
+
+
+def _fitted(workspace: Workspace, task: Task) -> bytes:
     from pipeline.tokenization.fitting import fit
 
     artifacts, recipe = workspace.artifacts, workspace.recipe
+    settings = recipe.dataset.tokenizer_of(task.field)
+    assert isinstance(settings, Counted | Trained)
     folders = [counted.folder for counted in recipe.find("counts", recipe.dataset.training_split, task.field)]
     counts = [artifacts.path(folder) / file.path for folder in folders for file in artifacts.receipt(folder).files]
     try:
-        tokenizer = fit(_settings(workspace, task), counts)
+        return fit(settings, counts)
     except ConfigError as error:
         raise ConfigError(f"datasets.{recipe.name}.fields.{task.field}.tokenizer: {error}") from None
-    write_atomically(artifacts.path(task.folder) / MODEL, tokenizer)
-    artifacts.seal(task.folder, [MODEL])

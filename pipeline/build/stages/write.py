@@ -11,7 +11,7 @@ from pipeline.build.split_planning import batch_bytes
 from pipeline.build.stage_info import ShapesInfo
 from pipeline.build.threads import in_order
 from pipeline.build.workspace import Workspace
-from pipeline.files import StoredFile, atomic_writer, describe_file
+from pipeline.files import DigestingWriter, StoredFile, atomic_writer
 from pipeline.ragged import offsets_of
 from pipeline.shards.assembly import Assembler
 from pipeline.shards.manifest import Split
@@ -28,8 +28,8 @@ def write_one(
     start, stop = list(accumulate(split.shard_batches, initial=0))[number : number + 2]
     path = f"{name}-{number:05}.{shard_format}"
     with atomic_writer(folder / path) as file:
-        write_shard(assembler.shard(start, stop), file, shard_format)
-    return describe_file(folder, path)
+        write_shard(assembler.shard(start, stop), writer := DigestingWriter(file), shard_format)
+    return writer.described(path)
 
 
 def _own_shards(split: Split, plan: StoredPlan, task: Task) -> list[int]:
