@@ -76,9 +76,10 @@ def cases():
     for size, source in (("prose", inputs.prose), ("1 GB", partial(inputs.generated, 1000))):
         for model in models.CURRENT:
             add(f"{model}, {size}", source, model, fastest + ["tokenizers"] * (model == "Llama 3"))
-        add(f"GPT-2, {size}", source, "GPT-2", ["tokenizers", "datatrove", *fastest])
+        slower = ["tokenizers"] if size == "prose" else []
+        add(f"GPT-2, {size}", source, "GPT-2", [*slower, *(["datatrove"] if slower else []), *fastest])
         for model in ("BERT", "T5", "XLM-R"):
-            add(f"{model}, {size}", source, model, ["tokenizers", "tokenizers_1"])
+            add(f"{model}, {size}", source, model, [*slower, "tokenizers_1"])
         for kind in ("word", "char"):
             add(f"{kind}, {size}", source, kind, [kind])
     for model in models.CURRENT:

@@ -6,18 +6,25 @@ import re
 from pathlib import Path
 from statistics import mean
 
+from benchmarks.models import CURRENT
+
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-CHARTED = re.compile(
-    r"build: (GPT-2|BERT, prose|T5, prose|word|Chinese, XLM|1,000|tagging|chat|log-mel)|load: (arrow|speech)|train"
-)
+CHARTED = re.compile(r"build: (.*, 1 GB$|Llama 3|Qwen, 5|1,000|tagging|chat|log-mel)|load: (arrow|speech)|train")
 
 
 def read():
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
+def processor():
+    """Such as `Intel Xeon`. Times from two processors cannot be compared; the ratios within a row can."""
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    return " ".join(name.replace("(R)", "").split()[:2])
+
+
 def record(name, result):
+    result = result | ({"processor": processor()} if "peers" in result else {})
     rounded = json.loads(json.dumps(read() | {name: result}), parse_float=lambda text: float(f"{float(text):.6g}"))
     RESULTS.write_text(
         "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items()) + "\n}\n"
@@ -42,26 +49,36 @@ def table(head, rows):
     )
 
 
-def ratios(results, prefix):
-    for name, result in sorted(results.items(), key=lambda item: ("build: GPT-2" not in item[0], item[0].lower())):
-        for peer, theirs in result["peers"].items() if re.match(prefix, name) else ():
-            ours = result["prepad"]
-            yield name.split(": ", 1)[1], ours, peer, theirs, theirs / ours if result["unit"] == "s" else ours / theirs
+def ratios(results, prefix, fastest_only=False):
+    """Name, prepad's figure, peer, its figure, and how many times faster prepad is."""
+    for name, result in sorted(results.items(), key=lambda item: item[0].lower()):
+        if re.match(prefix, name):
+            work, ours, in_seconds = name.split(": ", 1)[1], result["prepad"], result["unit"] == "s"
+            rows = [
+                (work, ours, peer, theirs, theirs / ours if in_seconds else ours / theirs)
+                for peer, theirs in result["peers"].items()
+            ]
+            yield from sorted(rows, key=lambda row: row[-1])[: 1 if fastest_only else None]
 
 
 def comparison(results, prefix, unit):
-    rows = [(*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio)) for *row, ratio in ratios(results, prefix)]
-    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
+    kind = prefix.split(":")[0]
+    rows = [
+        (*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio), results[f"{kind}: {row[0]}"]["processor"])
+        for *row, ratio in ratios(results, prefix)
+    ]
+    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by", "processor"], rows)
 
 
 def headline(results):
-    rows = [
-        (f"{kind}: {name}", f"{number(ours)} {unit}", f"{peer}: {number(theirs)} {unit}", times(ratio))
-        for kind, unit, which in (("build", "s", "(GPT-2|chat|log-mel)"), ("load", "M tokens/s", "arrow"))
-        for name, ours, peer, theirs, ratio in ratios(results, f"{kind}: {which}")
-        if peer != "datatrove"
-    ]
-    return table(["work", "prepad", "peer", "faster by"], rows)
+    def cell(name):
+        ((_, ours, _, theirs, ratio),) = ratios(results, f"build: {name}$", fastest_only=True)
+        return f"{number(ours)} s against {number(theirs)} s: **{times(ratio)}**"
+
+    sizes = {"prose": "100 MB of prose", "1 GB": "1 GB", "1 GB of Parquet, packed": "1 GB of Parquet, packed"}
+    return table(
+        ["tokenizer", *sizes.values()], [(model, *(cell(f"{model}, {s}") for s in sizes)) for model in CURRENT]
+    )
 
 
 def tables(results):
@@ -72,7 +89,8 @@ def tables(results):
     stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
     return {
         "headline": headline(results),
-        "builds": comparison(results, "build", "s"),
+        "current": comparison(results, f"build: ({'|'.join(CURRENT)}),", "s"),
+        "builds": comparison(results, f"build: (?!({'|'.join(CURRENT)}),)", "s"),
         "loading": comparison(results, "load", "M/s"),
         "training": table(
             ["batches", "epochs", "s", "faster by", "validation loss, seeds 0 to 2", "mean"],
@@ -131,7 +149,7 @@ def tables(results):
 
 
 def chart(results):
-    rows = list(ratios(results, CHARTED))
+    rows = list(ratios(results, CHARTED, fastest_only=True))
     height, origin, per_doubling = 20 * len(rows) + 40, 470, 48
     body = f'<rect width="820" height="{height}" fill="white"/>'
     for power in range(-1, 7):

@@ -72,7 +72,7 @@ class Project:
         schedule.prepare()
         for task in schedule.pending_tasks():
             owner = next(recipe for recipe in schedule.recipes.values() if task.folder in recipe.by_folder)
-            run_task(Workspace(owner, Path(), schedule.artifacts, threads), task)
+            run_task(Workspace(owner, Path(), schedule.artifacts, threads), owner.by_folder[task.folder])
         self.summary = outcome.finish(schedule)
         return [task.stage for task in schedule.pending_tasks()]
 

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from pipeline.tokenization.string_table import ABSENT, StringTable
 
 from pipeline.ragged import Ragged, gather_spans
+from pipeline.tokenization.engines.string_table import ABSENT, StringTable
 
 
 @pytest.mark.parametrize("longest", [1, 3, 40, 3000])

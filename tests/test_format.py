@@ -29,6 +29,19 @@ def test_format_version_1_opens_whole(project, name):
     assert project.cli("rejects", path) == "train.csv:4: text has no tokens (train)\n"
 
 
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_lazy_project_of_release_0_2_opens_and_its_cached_ids_are_not_trusted(project, rebuilt):
+    shutil.copytree(STORED / "v1" / "project", ".", dirs_exist_ok=True)
+    for path in Path("built").rglob("*_ids.values"):
+        path.write_bytes(bytes(path.stat().st_size))
+    if rebuilt:
+        project.build()
+    project.dataset = Path("built/data")
+    assert project.column("text_ids") == [[4, 5], [5, 4, 4], [6]] and project.column("label") == [0, 1, 0]
+    assert project.column("again_ids") == [[4, 3], [3, 4, 4], [2]]
+    assert "Freed" in project.cli("prune", "built") and project.cli("verify", "built/data", "--json")["ok"]
+
+
 @pytest.mark.parametrize("shard_format", ["arrow", "pt"])
 def test_a_reader_written_from_the_docs_gets_the_loader_s_batches(project, shard_format):
     project.build(project.write("train.txt", sentences(300)), shards={"format": shard_format, "size_mb": 0.002})

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from pipeline.errors import InputError, quoted
 from pipeline.tokenization.awkward import awkward_strings
@@ -35,8 +35,8 @@ def _from_ctc(source: Any) -> Tokenizer:
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     tokenizer.decoder = decoders.Sequence([decoders.Replace(source.word_delimiter_token, " "), decoders.Fuse()])
     for token in source.added_tokens_decoder.values():
-        token.normalized = False
-        tokenizer.add_tokens([token])
+        flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "special")}
+        tokenizer.add_tokens([AddedToken(token.content, normalized=False, **flags)])
     return tokenizer
 
 

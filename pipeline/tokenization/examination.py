@@ -1,8 +1,10 @@
 """Load a tokenizer's reference and write down its `Spec`."""
 
 import re
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import msgspec
 
 from pipeline.errors import InputError
 from pipeline.tokenization.awkward import awkward_strings
+from pipeline.tokenization.pretrained import MODEL
 from pipeline.tokenization.reference import Reference, SentencePieceReference, open_reference
 from pipeline.tokenization.spec import AddedToken, Bpe, Spec, SpecialTokens, Step, content_of, model_file, saved_config
 
@@ -73,6 +76,24 @@ def examine(files: Mapping[str, Path]) -> Spec:
         awkward_strings=list(answers),
         awkward_ids=list(answers.values()),
     ).located(reference)
+
+
+def examine_word_list(path: Path) -> Spec:
+    """The same for a fitted `word` vocabulary, which may be slow to load. Its model only looks words up, so the
+    reference gives the same answers if it has just the words that the awkward strings hold."""
+    from tokenizers import Tokenizer
+
+    saved = msgspec.json.decode(path.read_bytes())
+    vocabulary = saved["model"]["vocab"]
+    saved["model"]["vocab"] = few = dict(islice(vocabulary.items(), 4))  # pad, unk, bos and eos
+    tokenizer = Tokenizer.from_buffer(msgspec.json.encode(saved))
+    for text in awkward_strings([]):
+        words = tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(text))
+        few |= {word: vocabulary[word] for word, _ in words if word in vocabulary}
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(msgspec.json.encode(saved))
+        spec = examine({MODEL: Path(file.name)})
+    return msgspec.structs.replace(spec, size=len(vocabulary)).located(Reference(path))
 
 
 def steps(component: Any) -> list[Step]:

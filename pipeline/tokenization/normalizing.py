@@ -27,8 +27,9 @@ def normalizers_for(*, lowercase: bool, form: Form | None = None) -> list[Any]:
 def depends_on_unicode_version(character: str, form: Form) -> bool:
     """Whether a library with newer tables than those of `tokenizers` may normalize this character in another way."""
     # All the compositions that those tables lack lie in plane 1.
-    if ord(character) >> 16 == 1 or unicodedata.category(character) == "Cn":
-        return is_in(character, r"\p{L}\p{M}\p{Cn}")
+    may_be_new = ord(character) >> 16 == 1 or unicodedata.category(character) == "Cn"
+    if may_be_new and is_in(character, r"\p{L}\p{M}\p{Cn}"):
+        return True
     between_marks = f"a\u0345{character}\u0334"  # of the highest and the lowest combining class
     return bool(getattr(normalizers, form)().normalize_str(between_marks) != unicodedata.normalize(form, between_marks))
 

@@ -16,7 +16,7 @@ import msgspec
 
 from pipeline.errors import InputError
 from pipeline.files import write_atomically
-from pipeline.tokenization.examination import examine
+from pipeline.tokenization.examination import examine, examine_word_list
 from pipeline.tokenization.pretrained import CONFIG, MODEL, TO_CONVERT
 from pipeline.tokenization.reference import Reference
 from pipeline.tokenization.spec import SPEC, Spec, content_of, read_spec, saved_config
@@ -37,7 +37,14 @@ def prepare(files: Files, folder: Path) -> Spec:
         _convert(files, folder)
     elif MODEL in files and len(files) > 1:
         _complete(files, folder)
-    spec = examine({**files, **made_files(folder)})
+    return _saved(examine({**files, **made_files(folder)}), folder)
+
+
+def prepare_word_list(files: Files, folder: Path) -> Spec:
+    return _saved(examine_word_list(files[MODEL]), folder)
+
+
+def _saved(spec: Spec, folder: Path) -> Spec:
     write_atomically(folder / SPEC, msgspec.json.encode(msgspec.structs.replace(spec, path="")))
     return spec
 

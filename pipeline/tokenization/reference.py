@@ -32,7 +32,9 @@ class Reference:
         tokenizer = self.tokenizer
         try:
             return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        except Exception as error:
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # A panic in Rust is no Exception.
             raise InputError(f"{self.path}: the tokenizer fails on this data ({error}).") from None
 
     def character_spans(self, text: str) -> list[tuple[int, int]]:

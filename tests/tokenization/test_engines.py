@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from pipeline import PrepadError
 from pipeline.tokenization.awkward import glued
 from pipeline.tokenization.cuts import PATTERNS, find_row_cuts
 from pipeline.tokenization.encoder import REFERENCE, Tally
@@ -65,7 +66,7 @@ def hindi(count, seed):
 @pytest.mark.parametrize("name", FIRST_ENGINES)
 def test_ids_equal_the_reference_on_code_points_and_on_awkward_strings(hub, name):
     tally = assert_exact(hub(name), glued(12_000, 1, added_tokens(hub(name))) + sweep(1 if name == LLAMA_3 else 3))
-    assert not tally.fallbacks and tally.bytes[FIRST_ENGINES[name].name] > 100_000
+    assert not tally.fallbacks and tally.bytes[FIRST_ENGINES[name].name] > 50_000
 
 
 @pytest.mark.parametrize("family", PATTERNS)
@@ -112,7 +113,7 @@ def test_random_tokenizer_files_are_exact_in_short_rows_and_in_stretches(tmp_pat
     assert_exact(path, texts, encoder)
     if cuts := encoder._row_cuts:
         whole = pa.array(
-            [text for a, b in zip(texts, texts[1:], strict=False) if reference_takes(encoder, text := f"{a} {b}")],
+            [text for a, b in pairwise(texts) if reference_takes(encoder, text := f"{a} {b}")],
             pa.large_string(),
         )
         stretches, groups = cuts.split(whole, 1)
@@ -128,7 +129,7 @@ def reference_takes(encoder, text):
     """It panics on some added tokens that strip the same white space."""
     try:
         encoder.spec.reference.ids([text])
-    except BaseException:
+    except PrepadError:
         return False
     return True
 

@@ -4,11 +4,11 @@ import pyarrow as pa
 
 from pipeline.build.recipe import Task
 from pipeline.build.workspace import Workspace
-from pipeline.config.fields import Counted, Trained
+from pipeline.config.fields import Counted, Jieba, Trained, Word
 from pipeline.errors import ConfigError
 from pipeline.files import write_atomically
 from pipeline.readers.rows import Rejection, Rows
-from pipeline.tokenization.preparation import made_files, prepare, prepare_for_speed
+from pipeline.tokenization.preparation import made_files, prepare, prepare_for_speed, prepare_word_list
 from pipeline.tokenization.pretrained import CONFIG, MODEL
 from pipeline.tokenization.spec import SMALL_DATASET, SPEC
 
@@ -45,7 +45,12 @@ def make_vocabulary(workspace: Workspace, task: Task) -> None:
         write_atomically(folder / MODEL, _fitted(workspace, task))
     files = {name: workspace.root / path for name, path in given.items()} or made_files(folder)
     with workspace.reading(list(given.values())):
-        spec = (prepare_for_speed if given and recipe.bytes >= SMALL_DATASET else prepare)(files, folder)
+        if isinstance(recipe.dataset.tokenizer_of(task.field), Word | Jieba):
+            spec = prepare_word_list(files, folder)
+        elif given and recipe.bytes >= SMALL_DATASET:
+            spec = prepare_for_speed(files, folder)
+        else:
+            spec = prepare(files, folder)
     workspace.artifacts.seal(task.folder, [*made_files(folder), SPEC])
 
     from pipeline.build.stages.reading import encoder_key
