@@ -4,31 +4,27 @@ min_version("9.27")
 
 
 include: "workflow/rules/common.smk"
+include: "workflow/rules/stages.smk"
+include: "workflow/rules/sharing.smk"
 
 
 rule all:
     default_target: True
     input:
-        [dataset(name) for name in SCHEDULE.recipes],
-        uploads(),
+        [dataset(name, UPLOADED if UPLOAD else RECEIPT) for name in DATASETS],
         reports(),
     localrule: True
     message:
         "All datasets are built."
 
 
-include: "workflow/rules/load.smk"
-include: "workflow/rules/process.smk"
-include: "workflow/rules/publish.smk"
-
-
 onstart:
-    start()
+    PREPAD.start()
 
 
 onsuccess:
-    succeed()
+    PREPAD.end(succeeded=True)
 
 
 onerror:
-    fail()
+    PREPAD.end(succeeded=False)

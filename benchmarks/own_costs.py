@@ -16,7 +16,7 @@ from benchmarks.builds import text_dataset
 from benchmarks.processes import cold_build, fresh, peak_memory, snakemake, timed
 from pipeline import CacheStrategy, LazyStrategy, ShardLoader, plan_batches
 from pipeline.batching.packing import best_fit
-from pipeline.build.housekeeping import disk_size
+from pipeline.graph.housekeeping import disk_size
 
 PREPAD = [sys.executable, "-m", "pipeline.cli"]
 SIZES = {"small": inputs.small, "prose": inputs.prose}

@@ -44,7 +44,7 @@ def peak_memory(dataset):
     """MB by stage, from the jobs' logs."""
     peaks = {}
     for log in sorted(dataset.parent.glob(".prepad/logs/*.log")):
-        stage, peak = log.name.split("-")[0], int(re.search(r"(\d+) MB", log.read_text())[1])
+        stage, peak = log.name.split("-")[0], int(re.search(r"was (\d+) MB", log.read_text())[1])
         peaks[stage] = max(peaks.get(stage, 0), peak)
     return peaks
 

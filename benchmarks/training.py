@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from benchmarks import equality, inputs
-from benchmarks.processes import cold_build
-from pipeline import ShardLoader, masks
+from benchmarks.processes import fresh
+from pipeline import ShardLoader, build, masks
 
 VOCABULARY, SIZE, MAX_FRAMES = 1000, 64, 1536
 EPOCHS = int(os.environ.get("PREPAD_BENCHMARK_EPOCHS", "3"))
@@ -49,7 +49,8 @@ def multi30k(**batching):
         "source": {"type": "text", "tokenizer": {"kind": "bpe", "vocab_size": VOCABULARY}, "eos": True},
         "target": {"type": "text", "tokenizer": {"kind": "shared", "field": "source"}, "bos": True, "eos": True},
     }
-    return cold_build({"splits": splits, "fields": fields, "batching": {"max_frames": MAX_FRAMES} | batching})[1]
+    dataset = {"splits": splits, "fields": fields, "batching": {"max_frames": MAX_FRAMES} | batching}
+    return build({"datasets": {"data": dataset}, "results": fresh("prepad")}, quiet=True)["data"]
 
 
 def _padded(pairs):

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from pipeline.cli.building import snakefile
     from pipeline.config import CacheStrategy, LazyStrategy
     from pipeline.errors import PrepadError
+    from pipeline.graph.in_process import build
     from pipeline.loading.batch import Batch
+    from pipeline.loading.dataset import ShardDataset
     from pipeline.loading.in_memory import pad_batch
-    from pipeline.loading.indexed import ShardDataset
     from pipeline.loading.loader import ShardLoader
     from pipeline.loading.mixing import MixedLoader
-    from pipeline.loading.packed import causal_lm_inputs, varlen_arguments
+    from pipeline.loading.model_inputs import causal_lm_inputs, varlen_arguments
 
 __all__ = [
     "Batch",
@@ -27,6 +28,7 @@ __all__ = [
     "PrepadError",
     "ShardDataset",
     "ShardLoader",
+    "build",
     "causal_lm_inputs",
     "masks",
     "pad_batch",
@@ -41,13 +43,14 @@ _HOMES = {
     "LazyStrategy": "config",
     "MixedLoader": "loading.mixing",
     "PrepadError": "errors",
-    "ShardDataset": "loading.indexed",
+    "ShardDataset": "loading.dataset",
     "ShardLoader": "loading.loader",
-    "causal_lm_inputs": "loading.packed",
+    "build": "graph.in_process",
+    "causal_lm_inputs": "loading.model_inputs",
     "pad_batch": "loading.in_memory",
     "plan_batches": "batching.planner",
     "snakefile": "cli.building",
-    "varlen_arguments": "loading.packed",
+    "varlen_arguments": "loading.model_inputs",
 }
 
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +13,8 @@ import xxhash
 
 from pipeline.record import Record
 
-TEMPORARY_SUFFIX = ".partial"
+STORE = ".prepad"  # in the results folder: what the datasets share
+_TEMPORARY = ".*." + "[0-9a-f]" * 8 + ".partial"
 
 
 class StoredFile(Record, msgspec.Struct, frozen=True):
@@ -34,15 +36,34 @@ def checksum(path: str | Path) -> str:
 
 
 def content_key(*ingredients: Any) -> str:
-    """A name for whatever is made from these JSON-like values."""
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(ingredients))[:20]
+    """A name for whatever is made from these JSON-like values.
+
+    A setting that has its default is left out, so that a release which adds one changes no key.
+    """
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(_without_defaults(ingredients)))[:20]
+
+
+def _without_defaults(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        defaults = _defaults(type(value))
+        chosen = {name: own for name, own in msgspec.structs.asdict(value).items() if own != defaults[name]}
+        return value.__struct_config__.tag, _without_defaults(dict(sorted(chosen.items())))
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    return list(map(_without_defaults, value)) if isinstance(value, list | tuple) else value
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    fields = msgspec.structs.fields(kind)
+    return {each.name: each.default_factory() if callable(each.default_factory) else each.default for each in fields}
 
 
 def describe_file(folder: Path, path: str) -> StoredFile:
     return StoredFile(path, (folder / path).stat().st_size, checksum(folder / path))
 
 
-def file_fault(folder: Path, file: StoredFile, *, read: bool = False) -> str | None:
+def file_problem(folder: Path, file: StoredFile, *, read: bool = False) -> str | None:
     """Say what is wrong with a stored file, if anything. Without `read`, only its size is looked at."""
     path = folder / file.path
     try:
@@ -60,12 +81,18 @@ def file_fault(folder: Path, file: StoredFile, *, read: bool = False) -> str | N
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` if the block succeeds. Readers of the old file keep it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}{TEMPORARY_SUFFIX}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         yield temporary
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, subfolders: str = "") -> None:
+    """Remove the temporary files that a killed process has left."""
+    for leftover in folder.glob(subfolders + _TEMPORARY):
+        leftover.unlink(missing_ok=True)
 
 
 @contextmanager

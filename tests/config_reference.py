@@ -6,18 +6,23 @@ from typing import get_args, get_origin
 
 import msgspec
 
-from pipeline.config import fields, model
+from pipeline.config import model
 from pipeline.config.parsing import alternatives, choices
+from pipeline.config.settings import tag_of
+from pipeline.fields import Field, SequenceField
+from pipeline.fields.collection import TYPES, field_class
+from pipeline.fields.text import Ctc
+from pipeline.tokenization.settings import Tokenizer
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """# Config reference
 
 Paths are relative to the working directory. An unknown key or a bad value stops the run before any job, with the key's
-path and the nearest valid name. This page is drawn from the model in `pipeline/config/`.
+path and the nearest valid name. This page is drawn from the settings in the code.
 """
 SHARED = {
-    fields.FieldSettings: "Every field",
-    fields.SequenceSettings: "Every sequence field: text, document, chat, audio and array",
+    Field.Settings: "Every field",
+    SequenceField.Settings: "Every sequence field: text, document, chat, audio and array",
 }
 TYPE_NAMES = {int: "integer", float: "number", str: "string", bool: "true or false", list: "list", dict: "mapping"}
 
@@ -40,12 +45,12 @@ def row(field):
     return f"| `{field.name}` | {', '.join(names)} | {shown} | {description} |\n"
 
 
-def section(title, struct, level=2):
+def section(title, struct, level=2, about=None):
     inherited = {
         name for base in SHARED if base is not struct and issubclass(struct, base) for name in base.__struct_fields__
     }
     rows = "".join(row(field) for field in msgspec.structs.fields(struct) if field.name not in inherited)
-    about = f"{struct.__doc__}\n\n" if struct.__doc__ else ""
+    about = f"{about or struct.__doc__}\n\n" if about or struct.__doc__ else ""
     return f"\n{'#' * level} {title}\n\n{about}| key | takes | default | |\n| --- | --- | --- | --- |\n{rows}"
 
 
@@ -54,9 +59,13 @@ def page():
     tops |= {"batching.pack": model.Pack, "shards": model.Shards}
     text = INTRODUCTION + "".join(section(title, struct) for title, struct in tops.items())
     text += "\n## Fields\n" + "".join(section(title, struct, 3) for struct, title in SHARED.items())
-    text += "".join(section(f"type: {fields.tag_of(each)}", each, 3) for each in get_args(fields.Field))
-    text += section("ctc, of a text field", fields.Ctc, 3) + "\n## Tokenizers\n"
-    return text + "".join(section(f"kind: {fields.tag_of(each)}", each, 3) for each in get_args(fields.Tokenizer))
+    text += "".join(
+        section(f"type: {name}", kind.Settings, 3, kind.__doc__)
+        for name in TYPES
+        if (kind := field_class(name, Path()))
+    )
+    text += section("ctc, of a text field", Ctc, 3) + "\n## Tokenizers\n"
+    return text + "".join(section(f"kind: {tag_of(each)}", each, 3) for each in get_args(Tokenizer))
 
 
 if __name__ == "__main__":

@@ -1,23 +1,21 @@
 """A user's folder, for tests to write files into and build in."""
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import yaml
 from click.testing import CliRunner
 
-from pipeline import ShardLoader
-from pipeline.build import outcome
-from pipeline.build.schedule import Schedule
-from pipeline.build.stages import run_task
-from pipeline.build.workspace import Workspace
+from pipeline import ShardLoader, build
 from pipeline.cli import main
-from pipeline.config.yaml_files import load_config
-from pipeline.shards.manifest import read_manifest
+from pipeline.graph.planning import STAGES
+from pipeline.storage.manifest import read_manifest
 
 REPOSITORY = Path(__file__).parents[1]
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
@@ -64,17 +62,23 @@ class Project:
         )
         return self
 
-    def build(self, *arguments, threads=1, **settings):
-        """The workflow's stages in this process, which is quicker than Snakemake. Returns the stages that ran."""
+    def build(self, *arguments, threads=2, **settings):
+        """With `pipeline.build`. Returns the stage of each task that ran, as the logs tell."""
         if arguments or settings or not (self.root / "config.yaml").exists():
             self.configure(*arguments, **settings)
-        schedule = Schedule(load_config("config.yaml")).survey()
-        schedule.prepare()
-        for task in schedule.pending_tasks():
-            owner = next(recipe for recipe in schedule.recipes.values() if task.folder in recipe.by_folder)
-            run_task(Workspace(owner, Path(), schedule.artifacts, threads), owner.by_folder[task.folder])
-        self.summary = outcome.finish(schedule)
-        return [task.stage for task in schedule.pending_tasks()]
+        for log in self.root.glob("*/.prepad/logs/*"):
+            log.unlink()
+        with redirect_stderr(io.StringIO()) as printed:
+            build("config.yaml", threads=threads)
+        self.summary = printed.getvalue()
+        return [stage.name for stage in STAGES for _ in self.root.glob(f"*/.prepad/logs/{stage.name}-*")]
+
+    def prepad(self, *arguments, status=0, **options):
+        """As a process of its own. Returns all that it printed."""
+        command = [sys.executable, "-P", "-m", "pipeline.cli", *map(str, arguments)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+        assert done.returncode == status and "Traceback" not in done.stdout, done.stdout
+        return done.stdout
 
     def command(self, *arguments, cores=2):
         return [

@@ -121,3 +121,11 @@ def test_a_small_cache_stays_bounded_and_fetches_each_shard_once_an_epoch(upload
         seen += batch.row.tolist()
         assert cached_bytes(uploaded.root / "small") <= limit * 1.1
     assert sorted(seen) == list(range(6000)) and list(bucket.shard_downloads().values()) == [1] * len(shards)
+
+
+def test_build_fetches_a_raw_file_once_keeps_no_copy_and_replaces_no_foreign_manifest(project, bucket):
+    bucket.client.put_object(Bucket="bucket", Key="a.txt", Body=b"one two\n")
+    bucket.client.put_object(Bucket="bucket", Key="sets/data/manifest.json", Body=b'{"audio": "a.wav"}')
+    assert project.build("s3://bucket/a.txt")[0] == "downloads" and project.texts() == ["one two"]
+    assert bucket.requests.count(("GET", "/bucket/a.txt")) == 1 and not any(project.root.rglob("object"))
+    assert project.build() == [] and "not a file that prepad wrote" in project.cli("upload", "data", URL, status=1)

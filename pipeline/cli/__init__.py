@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pipeline.cli import building, checking, looking
+from pipeline.cli import building, checking, inspecting
 from pipeline.errors import PrepadError, printable
 
 
@@ -39,10 +39,10 @@ for _command in (
     building.init,
     building.build,
     building.why,
-    looking.info,
-    looking.show,
-    looking.rejects,
-    looking.report,
+    inspecting.info,
+    inspecting.show,
+    inspecting.rejects,
+    inspecting.report,
     checking.plan,
     checking.verify,
     building.prune,

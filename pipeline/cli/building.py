@@ -1,26 +1,20 @@
 """Commands that make or remove things."""
 
-import gc
+import io
+import json
+import os
 import re
-import runpy
 import shlex
 import sys
+from contextlib import redirect_stderr
+from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 
 import click
 
 from pipeline.cli.options import dataset_argument, json_option, open_dataset, say, say_json
-from pipeline.errors import ConfigError, DatasetError
-
-_STAGE_NAMES = {
-    "counts": "count tokens",
-    "vocabularies": "fit vocabularies",
-    "tokens": "read and tokenize",
-    "shapes": "shape info",
-    "plans": "plan batches",
-    "shards": "pad and write",
-    "published": "publish",
-}
+from pipeline.errors import ConfigError, DatasetError, printable
 
 
 def snakefile() -> Path:
@@ -29,43 +23,46 @@ def snakefile() -> Path:
     return package / "packaged" / "Snakefile" if (package / "packaged").exists() else package.parent / "Snakefile"
 
 
-def snakemake_arguments(config: str, arguments: tuple[str, ...] = ()) -> list[str]:
-    chosen = any(re.match(r"--cores|--jobs|--(workflow-)?profile|-[cj]", argument) for argument in arguments)
-    options = ["--configfile", config, *(() if chosen else ("--cores", "all")), "--snakefile", str(snakefile())]
-    return [*options, *arguments]
+def _split_off_configs(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The config files, and the arguments that are Snakemake's."""
+    from pipeline.graph.snakemake_adapter import positional_arguments
+
+    arguments = [re.sub("^--configfiles?=", "", each) for each in arguments if not re.fullmatch("--configfiles?", each)]
+    configs = [each for each in arguments[:1] if not each.startswith("-")]
+    if yaml_files := [each for each in arguments[len(configs) :] if each.lower().endswith((".yaml", ".yml"))]:
+        configs += [each for each in positional_arguments(arguments[len(configs) :]) if each in yaml_files]
+    rest, profiles = [each for each in arguments if each not in configs], snakefile().parent / "workflow" / "profiles"
+    for at, (option, value) in enumerate(pairwise(rest), 1):
+        if option in ("--profile", "--workflow-profile") and not Path(value).exists() and (profiles / value).is_dir():
+            rest[at] = str(profiles / value)
+    return configs or ["config.yaml"], rest
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[CONFIG] [SNAKEMAKE OPTIONS]")
-def build(arguments: tuple[str, ...]) -> None:
+@click.option("--only", multiple=True, metavar="NAME", help="Build this dataset alone. It can be given again.")
+@click.option("--verbose", is_flag=True, help="Show Snakemake's own output.")
+def build(arguments: tuple[str, ...], only: tuple[str, ...], verbose: bool) -> None:
     """Build the datasets of CONFIG (default: config.yaml).
 
     Other arguments go to Snakemake: --cores 4, --dry-run, or --workflow-profile slurm for a cluster. All cores are
     used by default.
     """
-    from pipeline.config.yaml_files import read_yaml
+    from pipeline.graph.workflow import REQUEST, closing_words
 
-    arguments = tuple(each.removeprefix("--configfile=") for each in arguments)
-    named = [
-        each
-        for at, each in enumerate(arguments)
-        if each.lower().endswith((".yaml", ".yml")) or (at == 0 and each[:1] != "-")
-    ]
-    config = named[0] if named else "config.yaml"
-    read_yaml(config)  # Snakemake reads it first, and its own messages come with a traceback.
-    profiles = snakefile().parent / "workflow" / "profiles"
-    rest = [each for each in arguments if each not in (config, "--configfile")]
-    for at, each in enumerate(rest):
-        if (
-            at
-            and rest[at - 1] in ("--profile", "--workflow-profile")
-            and not Path(each).exists()
-            and (profiles / each).is_dir()
-        ):
-            rest[at] = str(profiles / each)
-    sys.argv[1:] = snakemake_arguments(config, tuple(rest))
-    gc.set_threshold(200_000)  # Snakemake would spend a fifth of its start collecting what it has just imported.
-    runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
+    configs, rest = _split_off_configs(list(arguments))
+    os.environ[REQUEST] = json.dumps({"files": configs, "only": only, "progress": not verbose})
+    has_cores = any(re.match(r"--cores|--jobs|--(workflow-)?profile|-[cj]", argument) for argument in rest)
+    sys.argv[1:] = [*(() if has_cores else ("--cores", "all")), "--snakefile", str(snakefile()), *rest]
+    hidden = io.StringIO()
+    try:
+        with redirect_stderr(sys.stderr if verbose else hidden):
+            import_module("snakemake.cli").main()
+    except SystemExit as ending:
+        if ending.code and not verbose and not any(words.startswith("Error") for words in closing_words):
+            last_lines = printable("\n".join(hidden.getvalue().splitlines()[-12:]))
+            closing_words.append(f"{last_lines}\nSnakemake stopped the build. --verbose shows all that it said.")
+        raise
 
 
 @click.command()
@@ -92,8 +89,8 @@ def init(
     from pipeline.config import Read
     from pipeline.config.parsing import parse
     from pipeline.config.rules import read_problems
-    from pipeline.inspection.config_writer import config_text
-    from pipeline.inspection.proposal import propose
+    from pipeline.init.config_writer import config_text
+    from pipeline.init.proposal import propose
 
     if output != "-" and Path(output).exists() and not force:
         raise ConfigError(f"{output} exists.\nGive another name with -o, or replace it with --force.")
@@ -120,17 +117,16 @@ def init(
 @json_option
 def why(config: str, as_json: bool) -> None:
     """Say what the next build of CONFIG will redo, and why."""
-    from pipeline.build.schedule import Schedule
-    from pipeline.config.yaml_files import load_config
+    from pipeline.graph.build import Build, load_config
     from pipeline.inspection.changes import explain
 
-    answer = explain(Schedule(load_config(config)).survey())
+    answer = explain(Build(load_config(config)))
     if as_json:
         return say_json(answer)
     for name, dataset in answer.items():
         say([f"{name}: {'will be built' if dataset['jobs'] else 'up to date'}"])
         say(f"  because {cause}" for cause in dataset["causes"])
-        say(f"  {_STAGE_NAMES[stage]}: {todo} of {total} jobs" for stage, (todo, total) in dataset["jobs"].items())
+        say(f"  {stage}: {todo} of {total} jobs" for stage, (todo, total) in dataset["jobs"].items())
 
 
 @click.command()
@@ -143,8 +139,8 @@ def prune(results: Path, dry_run: bool, as_json: bool) -> None:
     RESULTS is the results folder (default: results). What an open loader reads is spared. To drop a whole dataset,
     delete its folder first.
     """
-    from pipeline.build.housekeeping import build_lock, disk_size, remove, unneeded
-    from pipeline.build.summary import format_size
+    from pipeline.graph.housekeeping import build_lock, disk_size, remove, unneeded
+    from pipeline.graph.summary import format_size
 
     if (results / "manifest.json").exists():
         raise ConfigError(f"{results} is one dataset.\nName the folder that holds it: datasets share artifacts.")
@@ -166,6 +162,6 @@ def prune(results: Path, dry_run: bool, as_json: bool) -> None:
 @click.argument("url")
 def upload(dataset: str, url: str) -> None:
     """Copy DATASET to an s3:// URL, its manifest last."""
-    from pipeline.build.upload import upload as send
+    from pipeline.graph.upload import upload as send
 
     say([f"Sent {send(open_dataset(dataset).home, url):,} files to {url}."])

@@ -3,14 +3,11 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pipeline.cli.options import dataset_argument, json_option, open_dataset, open_split, say, say_json, split_option
-
-if TYPE_CHECKING:
-    from pipeline.loading.folders import LocalFolder
 
 
 def _setting(name: str, what: str) -> Any:
@@ -37,7 +34,7 @@ def plan(source: str, split: str | None, as_json: bool, **options: list[int]) ->
     Takes a built dataset, or an [N] or [N,K] integer array in a .npy or .pt file. Each combination of the values
     given is one row, beside the dataset's own settings and unsorted batches of the same mean size.
     """
-    from pipeline.build.summary import format_size, format_table
+    from pipeline.graph.summary import format_size, format_table
     from pipeline.inspection.comparison import compare, subject_of_file, subject_of_split
 
     is_file = Path(source).is_file() and Path(source).name != "manifest.json"
@@ -88,11 +85,12 @@ def verify(dataset: str, repair: bool, all_rows: bool, as_json: bool) -> None:
     A sample of the source rows is tokenized again on the reference library, and compared with the stored ids.
     It also warns of examples that are in both train and another split, and of high unk and truncation rates.
     """
+    from pipeline.inspection.repair import repair as repair_files
     from pipeline.inspection.verification import verify as run_checks
 
     with tempfile.TemporaryDirectory() as cache:  # For a remote dataset, cached files would prove nothing.
         folder = open_dataset(dataset, cache_dir=cache)
-        repaired = _repair(folder) if repair else []
+        repaired = repair_files(folder) if repair else []
         findings = run_checks(folder, all_rows=all_rows)
     if as_json:
         say_json({"ok": not findings.faults, "repaired": repaired, **vars(findings)})
@@ -102,23 +100,3 @@ def verify(dataset: str, repair: bool, all_rows: bool, as_json: bool) -> None:
         say(f"{kind}: {line}" for kind, lines in kinds.items() for line in lines)
         say(["`prepad verify --repair` builds damaged files again." if findings.faults else f"{dataset} is sound."])
     sys.exit(bool(findings.faults))
-
-
-def _repair(folder: "LocalFolder") -> list[str]:
-    import subprocess
-
-    import msgspec
-
-    from pipeline.cli.building import snakemake_arguments
-    from pipeline.errors import DatasetError
-    from pipeline.inspection.repair import condemn
-
-    faults, root, config = condemn(folder)
-    if faults:
-        with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
-            file.write(msgspec.yaml.encode(config))
-            file.flush()
-            command = [sys.executable, "-P", "-m", "snakemake", *snakemake_arguments(file.name)]
-            if subprocess.run(command, cwd=root, stdout=sys.__stderr__, check=False).returncode:
-                raise DatasetError("The repair failed; see the build's message above.")
-    return faults

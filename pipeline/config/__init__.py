@@ -1,4 +1,4 @@
-"""The typed config: `model` and `fields` hold every key and default, `parsing` turns YAML into them."""
+"""The typed config. The settings of a field or a tokenizer stand with its code, in `fields` and `tokenization`."""
 
 from pipeline.config.model import Batching, CacheStrategy, Config, Dataset, LazyStrategy, Read
 

@@ -1,11 +1,12 @@
 """Settings of a dataset. The descriptions are the config reference."""
 
+from collections.abc import Collection
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from pipeline.config.fields import Chat, Field, Fitted, Positive, Pretrained, Settings, Shared, Tags, Tokenized, doc
+from pipeline.config.settings import Positive, Settings, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
@@ -73,14 +74,15 @@ class Shards(Settings, frozen=True, kw_only=True):
 
 class Dataset(Settings, frozen=True, kw_only=True):
     splits: Annotated[
-        dict[str, Paths | dict[str, Paths]],
+        dict[str, Paths | dict[str, Any]],
         Meta(min_length=1),
-        doc("For each split a path, glob or folder, a list of them, or line-aligned files by column."),
+        doc("For each split a path, glob or folder, a list of them, line-aligned files by column, or your own source."),
     ]
-    fields: Annotated[dict[str, Field], Meta(min_length=1), doc("What a batch holds. See the field types.")]
+    fields: Annotated[dict[str, dict[str, Any]], Meta(min_length=1), doc("What a batch holds. See the field types.")]
     batching: Annotated[Batching, doc("How rows are grouped.")]
     read: Annotated[Read, doc("For files that need more than their name to be read.")] = Read()
     transform: Annotated[str | None, doc("`file.py:function`, a hook that cleans or filters records.")] = None
+    transform_files: Annotated[list[str], doc("Data files that the hook opens: paths, globs or folders.")] = []
     on_bad_row: Annotated[Literal["error", "skip"], doc("Stop, or leave the row out and record it.")] = "error"
     holdout: Annotated[
         dict[str, Annotated[float, Meta(gt=0, lt=1)]], doc("Shares of `train` to split off: `{valid: 0.05}`.")
@@ -90,47 +92,20 @@ class Dataset(Settings, frozen=True, kw_only=True):
     shards: Annotated[Shards, doc("How batches are stored.")] = Shards()
     lazy: Annotated[LazyStrategy, doc("Which work waits for the training job.")] = LazyStrategy.NONE
     cache: Annotated[CacheStrategy, doc("What is kept once it is computed.")] = CacheStrategy.PROCESSED
+    extensions: Annotated[list[str], doc("`module:Class` for each stage or tokenizer engine of your own.")] = []
 
     @property
     def training_split(self) -> str:
-        """The split that vocabularies and classes come from."""
-        return "train" if "train" in self.splits else next(iter(self.splits))
-
-    @property
-    def hook(self) -> tuple[str, str] | None:
-        """The file and the function of `transform`."""
-        file, _, function = (self.transform or "").rpartition(":")
-        return (file, function) if file else None
-
-    @property
-    def template_files(self) -> list[str]:
-        return [field.template for field in self.fields.values() if isinstance(field, Chat) and field.template]
+        return training_split(self.splits)
 
     @property
     def keeps_tokens(self) -> bool:
         return self.cache != CacheStrategy.NONE or self.lazy == LazyStrategy.PROCESS
 
-    def is_tagged(self, field: str) -> bool:
-        return any(isinstance(other, Tags) and other.of == field for other in self.fields.values())
 
-    def vocabulary_owner(self, field: str) -> str:
-        """The field whose tokenizer this field uses."""
-        settings = self.fields[field]
-        assert isinstance(settings, Tokenized)
-        return settings.tokenizer.field if isinstance(settings.tokenizer, Shared) else field
-
-    def tokenizer_of(self, field: str) -> Fitted | Pretrained:
-        owner = self.fields[self.vocabulary_owner(field)]
-        assert isinstance(owner, Tokenized) and not isinstance(owner.tokenizer, Shared)
-        return owner.tokenizer
-
-    def vocabulary_users(self) -> dict[str, list[str]]:
-        """For each field that defines a tokenizer, the fields that use it."""
-        users: dict[str, list[str]] = {}
-        for name, settings in self.fields.items():
-            if isinstance(settings, Tokenized):
-                users.setdefault(self.vocabulary_owner(name), []).append(name)
-        return users
+def training_split(names: Collection[str]) -> str:
+    """The split that vocabularies and classes come from."""
+    return "train" if "train" in names else next(iter(names))
 
 
 class Config(Settings, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from pipeline.config.fields import tag_of
+from pipeline.config.settings import tag_of
 from pipeline.errors import ConfigError, printable, quoted, suggestion
 
 
@@ -37,6 +37,8 @@ def parse(value: Any, annotation: Any, path: str) -> Any:
         return _parse_struct(value, structs, path)
     if len(members) == 1 and get_origin(members[0]) is dict and isinstance(value, dict) and value:
         return {str(key): parse(item, get_args(members[0])[1], f"{path}.{key}") for key, item in value.items()}
+    if members == [Any]:
+        return value
     if members == [bool] and isinstance(value, str):
         value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
     try:
@@ -44,22 +46,23 @@ def parse(value: Any, annotation: Any, path: str) -> Any:
     except msgspec.ValidationError as error:
         valid = choices(annotation)
         advice = suggestion(value, valid, "Valid values") if valid else f"{error}.".replace("`", "")
-        raise _error(path, f"{quoted(value)} is not valid here. {advice}") from None
+        raise error_at(path, f"{quoted(value)} is not valid here. {advice}") from None
 
 
 def _parse_struct(value: Any, structs: list[type[msgspec.Struct]], path: str) -> Any:
     struct, selector = structs[0], structs[0].__struct_config__.tag_field
     if not isinstance(value, dict):
-        example = f"{{{selector}: {tag_of(struct)}}}" if selector else f"{{{struct.__struct_fields__[0]}: ...}}"
-        example += " or {kind: pretrained, name: ...}" * (selector == "kind")
-        raise _error(path, f"expected a mapping such as {example}, not {quoted(value)}.")
+        example = (
+            "{kind: word} or {kind: pretrained, name: ...}" if selector else f"{{{struct.__struct_fields__[0]}: ...}}"
+        )
+        raise error_at(path, f"expected a mapping such as {example}, not {quoted(value)}.")
     given = dict(value)
     if selector:
         tags = {tag_of(candidate): candidate for candidate in structs}
         tag = given.pop(selector, None)
         if str(tag) not in tags:
             problem = "this key is required." if tag is None else f"{quoted(tag)} is not valid here."
-            raise _error(f"{path}.{selector}", f"{problem} {suggestion(tag, tags, 'Valid values')}")
+            raise error_at(f"{path}.{selector}", f"{problem} {suggestion(tag, tags, 'Valid values')}")
         struct = tags[tag]
     fields = {field.name: field for field in msgspec.structs.fields(struct)}
     _check_keys(given, fields.values(), path)
@@ -70,11 +73,11 @@ def _check_keys(given: dict[str, Any], fields: Iterable[msgspec.structs.FieldInf
     required = {field.name: field.required for field in fields}
     for key in given:
         if key not in required:
-            raise _error(f"{path}.{key}", f"unknown key. {suggestion(key, required, 'Valid keys')}")
+            raise error_at(f"{path}.{key}", f"unknown key. {suggestion(key, required, 'Valid keys')}")
     for key, is_required in required.items():
         if is_required and key not in given:
-            raise _error(f"{path}.{key}", "this key is required.")
+            raise error_at(f"{path}.{key}", "this key is required.")
 
 
-def _error(path: str, problem: str) -> ConfigError:
+def error_at(path: str, problem: str) -> ConfigError:
     return ConfigError(f"{printable(path.lstrip('.'), one_line=True)}: {problem}")

@@ -10,7 +10,7 @@ import yaml
 
 from pipeline.config.model import Config
 from pipeline.config.parsing import parse
-from pipeline.config.rules import resolve_dataset
+from pipeline.config.rules import checked_dataset
 from pipeline.errors import ConfigError
 
 MAX_CONFIG_BYTES = 16 << 20
@@ -61,16 +61,13 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return settings
 
 
-def load_config(*paths: str | Path, overrides: dict[str, Any] | None = None) -> Config:
+def read_settings(*paths: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """Later files, and then `overrides`, are merged into earlier ones."""
     settings: dict[str, Any] = {}
     for layer in [*map(read_yaml, paths), overrides or {}]:
         _refuse_huge(layer)
         settings = _merged(settings, layer)
-    try:
-        return parse_config(settings)
-    except ConfigError as error:
-        raise ConfigError(f"{', '.join(map(str, paths))}: {error}") from None
+    return settings
 
 
 def parse_config(settings: dict[str, Any]) -> Config:
@@ -81,7 +78,7 @@ def parse_config(settings: dict[str, Any]) -> Config:
         config.upload.startswith("s3://") and all(d.lazy == "none" for d in config.datasets.values())
     ):
         raise ConfigError("upload: this takes an s3:// address, and datasets with lazy: none.")
-    datasets = {name: resolve_dataset(name, dataset) for name, dataset in config.datasets.items()}
+    datasets = {name: checked_dataset(name, dataset) for name, dataset in config.datasets.items()}
     return msgspec.structs.replace(config, datasets=datasets, results=os.path.expanduser(config.results))
 
 

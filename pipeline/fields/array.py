@@ -3,32 +3,38 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Literal
 
 import numpy as np
 
-from pipeline.config.fields import Features
-from pipeline.fields.base import Encoded, Field, sequence_layout
-from pipeline.fields.lengths import fit_sequence
+from pipeline.config.settings import doc
+from pipeline.fields.base import Encoded, Example, Learned, Shown
+from pipeline.fields.sequence import SequenceField
 from pipeline.fields.values import BadValue, each_value, note_missing, scalar_text, usual_tail
-from pipeline.layout import Layout
 from pipeline.ragged import Ragged
-from pipeline.readers.rows import Rows
-
-F = TypeVar("F", bound=Features)
-
-
-def file_names(rows: Rows, column: str, encoded: Encoded, optional: bool) -> list[str]:
-    """As the manifest spells them; empty where a row has none."""
-    return [name.strip() for name in each_value(rows.columns[column], column, encoded, optional, scalar_text, "")]
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import Layout
+from pipeline.storage.manifest import FieldInfo
 
 
-class ArrayField(Field[F]):
-    order = 0
+class Array(SequenceField):
+    """`f_features` [B,T,D], `f_mask`, `f_lengths`, from `.npy` files named relative to the manifest."""
 
-    def layout(self) -> Layout:
-        dtype = self.settings.dtype
-        return sequence_layout(self.name, f"{self.name}_features", dtype, dtype, 0.0)
+    class Settings(SequenceField.Settings, frozen=True, kw_only=True):
+        dtype: Annotated[Literal["float32", "float16"], doc("As stored and served.")] = "float32"
+
+    settings: Settings
+    order, learns, names_files = 0, True, True
+
+    def outputs(self) -> Layout:
+        return self.sequence(f"{self.name}_features", self.settings.dtype, self.settings.dtype, 0.0)
+
+    def linked_files(self, rows: Rows, encoded: Encoded | None = None) -> list[str]:
+        column, optional = self.columns[0], self.settings.optional
+        return [
+            name.strip()
+            for name in each_value(rows.columns[column], column, encoded or Encoded(), optional, scalar_text, "")
+        ]
 
     def load(self, path: Path, rows: Rows, row: int) -> np.ndarray:
         """[T, D]"""
@@ -43,7 +49,7 @@ class ArrayField(Field[F]):
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, dtype = Encoded(), self.settings.dtype
         loaded: dict[int, np.ndarray] = {}
-        for row, name in enumerate(file_names(rows, self.columns[0], encoded, self.settings.optional)):
+        for row, name in enumerate(self.linked_files(rows, encoded)):
             if not name:
                 note_missing(encoded, row, self.columns[0], self.settings.optional)
                 continue
@@ -62,6 +68,25 @@ class ArrayField(Field[F]):
         nothing = np.zeros((0, *(encoded.tail or (1,))), dtype)
         arrays = [nothing if row in encoded.bad else loaded.get(row, nothing) for row in range(len(rows))]
         content = Ragged.from_arrays(arrays) if arrays else Ragged(nothing, np.zeros(1, np.int64))
-        frames = fit_sequence(self.name, content, self.settings, encoded).apply(content)
+        frames = self.fit(content, encoded).apply(content)
         encoded.arrays[f"{self.name}_features"] = Ragged(frames.values.reshape(-1), frames.offsets * nothing.shape[1])
         return encoded
+
+    def sums(self, arrays: Mapping[str, Ragged], tail: tuple[int, ...] | None) -> np.ndarray | None:
+        """[3, D]: the number of frames, their sum, and the sum of their squares."""
+        if tail is None:
+            return None
+        frames = arrays[f"{self.name}_features"].values.reshape(-1, *tail)
+        squares = np.einsum("ij,ij->j", frames, frames, dtype=np.float64)
+        return np.stack([np.full(tail, len(frames)), frames.sum(0, np.float64), squares])
+
+    def finish(self, info: FieldInfo, learned: Learned) -> None:
+        if learned.sums is not None and learned.sums[0].any():
+            mean, squares = learned.sums[1:] / learned.sums[0]
+            info.mean, info.variance = mean.tolist(), np.maximum(squares - mean**2, 0).tolist()
+
+    def show(self, example: Example) -> Shown:
+        mask, data, heading = self.shown_mask(example)
+        frames = example.arrays[f"{self.name}_features"][mask].astype(np.float64)
+        data |= {"dimensions": frames.shape[1], "mean": float(frames.mean()) if frames.size else 0.0}
+        return Shown(data, [f"{heading} frames of {data['dimensions']} values, mean {data['mean']:.3f}"])

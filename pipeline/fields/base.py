@@ -1,31 +1,31 @@
 """What every field type implements."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from pipeline.config import Dataset
-from pipeline.config.fields import FieldSettings
-from pipeline.layout import ArraySpec, Axis, Layout
+from pipeline.config import settings as config
+from pipeline.config.settings import Problem, doc
+from pipeline.errors import suggestion
 from pipeline.ragged import Ragged
-from pipeline.readers.rows import Rows
-
-if TYPE_CHECKING:
-    from pipeline.tokenization.encoder import Encoder
-
-S = TypeVar("S", bound=FieldSettings)
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import Layout
+from pipeline.storage.manifest import FieldInfo
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a field can see beyond its own settings."""
+
     dataset: Dataset
     root: Path  # what the config's paths are relative to
-    folders: Sequence[Path]  # of each source: what the paths inside it are relative to
-    encoder_for: Callable[[str], "Encoder"]
+    fields: Mapping[str, "Field"]
+    folders: Sequence[Path]  # of each piece that is read: what the paths inside it are relative to
+    encoder_for: Callable[[str], Any] | None  # the loaded tokenizer that a field defines
 
 
 @dataclass
@@ -49,31 +49,124 @@ class Encoded:
     def reject(self, row: int, reason: str) -> None:
         self.bad.setdefault(int(row), reason)
 
-    def leave_out(self, rows: np.ndarray, reason: Callable[[int], str]) -> None:
+    def leave_out(self, rows: Any, reason: str | Callable[[int], str]) -> None:
         """`rows` is a mask."""
         for row in np.flatnonzero(rows).tolist():
-            self.left_out.setdefault(row, reason(row))
+            self.left_out.setdefault(row, reason if isinstance(reason, str) else reason(row))
 
 
-class Field(Generic[S]):
-    order = 1  # A field sees the results of those with a lower order.
+class Learned(NamedTuple):
+    """What a field's blocks of the training split add up to."""
 
-    def __init__(self, name: str, settings: S, context: Context) -> None:
+    classes: set[str]  # those of its holdouts too
+    sums: np.ndarray | None  # of what `Field.sums` gave
+
+
+class Shown(NamedTuple):
+    """One field of one example, for `prepad show` and the report."""
+
+    data: dict[str, Any]  # for --json
+    lines: list[str]
+
+
+class Example(NamedTuple):
+    """One example of a served batch, for a field to show."""
+
+    arrays: Mapping[str, np.ndarray]  # its row of each key, with the padding
+    segment: np.ndarray | None  # its part of a packed row
+    layout: Layout
+    fields: Mapping[str, FieldInfo]
+    reference_for: Callable[[str], Any]  # a field's tokenizer
+
+
+class Field:
+    """One entry under `fields`. A type implements `outputs` and `encode`; the other methods have defaults.
+
+    An instance is made wherever the config is read, so it should load nothing until `encode` needs it.
+    """
+
+    class Settings(config.Settings, frozen=True, kw_only=True):
+        column: Annotated[
+            str | list[str] | None, doc("A name or dotted path; for a `text` pair, two. Default: the field's name.")
+        ] = None
+        optional: Annotated[bool, doc("Rows, or a whole split, may lack the column.")] = False
+
+    settings: Settings
+    order = 1  # `encode` sees the results of the fields with a lower order.
+    learns = False  # Whether `finish` needs to know what the training split holds.
+    names_files = False  # Whether its rows name further files, which `linked_files` then lists.
+    words_of: str | None = None  # The text field that it has a value for each word of.
+    holds_the_gil = False  # Whether `encode` is mostly Python's work, which threads cannot share.
+
+    def __init__(self, name: str, settings: Any, context: Context) -> None:
         self.name, self.settings, self.context = name, settings, context
-        self.columns = settings.columns(name)
 
-    def layout(self) -> Layout:
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it is made from."""
+        column = self.settings.column
+        return column if isinstance(column, list) else [column or self.name]
+
+    @property
+    def side_columns(self) -> list[str]:
+        """Columns that it uses where a row has them."""
+        return []
+
+    @property
+    def needs_train(self) -> bool:
+        """Whether it matters which split is the training split."""
+        return False
+
+    def check(self) -> Iterator[Problem]:
+        """What is wrong with its settings, beyond their types."""
+        if isinstance(self.settings.column, list):
+            yield ".column", "give one name. Only a text field takes a list, of exactly two columns."
+
+    def check_reference(self, path: str, target: str, what: str, fits: Callable[[Any], bool]) -> Iterator[Problem]:
+        """For a setting that names another field."""
+        valid = [name for name, other in self.context.fields.items() if fits(other)]
+        if target not in valid:
+            yield path, f"{target!r} is not {what}. {suggestion(target, valid, 'Such fields')}"
+
+    def resolved(self) -> Any:
+        """Its settings, with those spelled out that follow from others."""
+        return self.settings
+
+    def encoding_settings(self) -> Any:
+        """The settings that `encode` depends on, for the cache key. Files count by their bytes, not their names."""
+        return self.settings
+
+    def input_files(self) -> list[str]:
+        """The files that its settings name."""
+        return []
+
+    def linked_files(self, rows: Rows) -> list[str]:
+        """For each row, the file that it names, relative to the file that holds the row; or an empty string."""
         raise NotImplementedError
+
+    def outputs(self) -> Layout:
+        """Every array that it stores, and the labels that are derived from them."""
+        raise NotImplementedError
+
+    def prepared_outputs(self) -> Layout:
+        """The same, with the types and pad values that only a loaded tokenizer can tell."""
+        return self.outputs()
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
+        """Its arrays for a block of rows. Several threads may call this at once."""
         raise NotImplementedError
 
-    def texts(self, rows: Rows) -> pa.Array:
-        """What a vocabulary is fitted on."""
-        raise NotImplementedError
+    def sums(self, arrays: Mapping[str, Ragged], tail: tuple[int, ...] | None) -> np.ndarray | None:
+        """Numbers about a block's kept examples, of one shape for all blocks. `finish` gets their total."""
+        return None
 
+    def finish(self, info: FieldInfo, learned: Learned) -> None:
+        """Write what it has learned into its entry of the manifest."""
 
-def sequence_layout(name: str, key: str, dtype: str, served: str, pad: float) -> Layout:
-    """A masked [B,T,...] array, and its axis."""
-    spec = ArraySpec(key, name, dtype, served, (name,), pad=pad, lengths=f"{name}_lengths", mask=f"{name}_mask")
-    return Layout([spec], [Axis(name, name)])
+    def show(self, example: Example) -> Shown:
+        specs = [spec for spec in example.layout.arrays if spec.field == self.name and spec.served]
+        value = example.arrays[specs[0].key]
+        value = (value[example.arrays[specs[0].mask]] if specs[0].mask else value).tolist()
+        return Shown(
+            {"value": value}, [f"{self.name}: {', '.join(map(str, value)) if isinstance(value, list) else value}"]
+        )

@@ -3,19 +3,20 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.config.fields import Document
-from pipeline.fields.base import Encoded
-from pipeline.fields.lengths import cut_to, judge_lengths, judge_overflow, room_for_content
-from pipeline.fields.tokenized import TokenizedField
+from pipeline.config.settings import Positive, doc
+from pipeline.fields.base import Encoded, Example, Shown
+from pipeline.fields.sequence import cut_to
+from pipeline.fields.tokenized import ProseField
 from pipeline.fields.values import Lists, string_lists, words_or_text
-from pipeline.layout import ArraySpec, Axis, Layout
 from pipeline.ragged import Ragged, join_rows, offsets_of
-from pipeline.readers.rows import Rows
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import ArraySpec, Axis, Layout
 
 _CLOSERS = "\"'”’)\\]」』"
 _ENDS = {
@@ -26,13 +27,23 @@ _ENDS = {
 }
 
 
-class DocumentField(TokenizedField[Document]):
+class Document(ProseField):
+    """`f_ids` [B,S,L], `f_mask`, `f_lengths` [B,S], `f_counts`. `max_length` limits L."""
+
+    class Settings(ProseField.Settings, frozen=True, kw_only=True):
+        max_sentences: Annotated[Positive | None, doc("Limit on S; follows `overflow`.")] = None
+        split: Annotated[Literal["sentence", "line"], doc("How a string is cut. A list is taken as it is.")] = (
+            "sentence"
+        )
+
+    settings: Settings
+
     @cached_property
     def specials(self) -> list[list[int]]:
-        return self.special_tokens_for(1, self.settings).ids
+        return self.special_tokens_for(1).ids
 
-    def layout(self) -> Layout:
-        name, tokens = self.name, self.ids_layout()
+    def outputs(self) -> Layout:
+        name, tokens = self.name, super().outputs()
         sentences = Axis(f"{name}.sentences", name, rounded=False)
         lengths = ArraySpec(f"{name}_lengths", name, "int32", axes=(sentences.name,), lengths=f"{name}_counts")
         ids = replace(tokens.arrays[0], axes=(sentences.name, name))
@@ -56,23 +67,16 @@ class DocumentField(TokenizedField[Document]):
         reserved = len(before) + len(after)
         texts, groups = self._sentences(rows, encoded)
         content = self.ids_of(texts)
-        judge_lengths(name, Ragged(content.lengths + reserved, groups).row_maxima(), settings, encoded)
+        self.judge_lengths(Ragged(content.lengths + reserved, groups).row_maxima(), encoded)
 
         # A long sentence may become several, and one with no tokens goes.
-        cut = cut_to(content.lengths, room_for_content(name, settings, reserved), window=window)
+        cut = cut_to(content.lengths, self.room_for_content(reserved), window=window)
         kept = cut.lengths > 0
         sentences = join_rows(before, content.slices(cut.rows[kept], cut.starts[kept], cut.lengths[kept]), after)
         documents = Ragged(np.arange(len(sentences)), np.searchsorted(cut.rows[kept], groups))
         encoded.empty = documents.lengths == 0
 
-        judge_overflow(
-            f"{name} has a sentence count of",
-            documents.lengths,
-            "max_sentences",
-            settings.max_sentences,
-            settings,
-            encoded,
-        )
+        self.judge_overflow("a sentence count of", documents.lengths, "max_sentences", encoded)
         cut = cut_to(documents.lengths, settings.max_sentences, window=window)
         encoded.windows = cut.rows if window else None
         sentences = sentences.take(cut.apply(documents).values)
@@ -84,3 +88,10 @@ class DocumentField(TokenizedField[Document]):
             f"{name}.tokens": lengths.row_sums(),
         }
         return encoded
+
+    def show(self, example: Example) -> Shown:
+        mask, data, heading = self.shown_mask(example)
+        rows = zip(example.arrays[f"{self.name}_ids"], mask, strict=True)
+        sentences = [self.spelled(example, ids[kept]) for ids, kept in rows if kept.any()]
+        lines = [f"  {number}: {' '.join(each['tokens'])}" for number, each in enumerate(sentences)]
+        return Shown(data | {"sentences": sentences}, [heading, *lines])

@@ -1,73 +1,142 @@
 """`label` and `multilabel`. Classes are numbered within a block here, and for the dataset once all are known."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from operator import methodcaller
+from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Meta
 
-from pipeline.config.fields import Classified, Label, Multilabel, spelled_class
-from pipeline.errors import quoted, suggestion
-from pipeline.fields.base import Encoded, Field
-from pipeline.fields.values import class_name, note_missing, string_lists, strings
-from pipeline.layout import IGNORED, ArraySpec, Layout
+from pipeline.config.settings import Problem, doc
+from pipeline.errors import InputError, quoted, suggestion
+from pipeline.fields.base import Encoded, Example, Field, Learned, Shown
+from pipeline.fields.values import class_name, note_missing, spelled_class, string_lists, strings
 from pipeline.ragged import Ragged
-from pipeline.readers.rows import Rows
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import IGNORED, ArraySpec, Layout
+from pipeline.storage.manifest import FieldInfo
 
 BLANK = -1
 
 
-def number_classes(names: pa.Array, groups: np.ndarray, name: str, settings: Classified, encoded: Encoded) -> Ragged:
-    """Sets `encoded.classes`. An empty name becomes BLANK, and `unlabelled` becomes -100."""
-    coded = pc.utf8_trim_whitespace(names).dictionary_encode()
-    found = coded.dictionary.to_pylist()
-    fixed = {"": BLANK, str(IGNORED): IGNORED}
-    if settings.unlabelled is not None:
-        fixed[spelled_class(settings.unlabelled)] = IGNORED
-    encoded.classes = [each for each in found if each not in fixed]
-    numbers = {each: number for number, each in enumerate(encoded.classes)} | fixed
-    codes = np.array([numbers[each] for each in found], np.int32)[coded.indices.to_numpy()]
-    if settings.classes is not None:
-        allowed = dict.fromkeys(map(spelled_class, settings.classes))
-        reasons = {
-            number: f"{name} has the class {quoted(each)}, not in `classes`. {suggestion(each, allowed, 'Classes')}"
-            for number, each in enumerate(encoded.classes)
-            if each not in allowed
-        }
-        for place in np.flatnonzero(np.isin(codes, list(reasons))):
-            encoded.reject(int(np.searchsorted(groups, place, "right")) - 1, reasons[codes[place]])
-    return Ragged(codes, groups)
+def sorted_classes(names: set[str]) -> list[str]:
+    """By value if all are numbers, so that 10 comes after 9."""
+    try:
+        if all(math.isfinite(float(name)) for name in names):
+            return sorted(names, key=lambda name: (float(name), name))
+    except ValueError:
+        pass
+    return sorted(names)
 
 
-class LabelField(Field[Label]):
-    def layout(self) -> Layout:
+class ClassField(Field):
+    """A field whose values are classes: those that the config lists, or else those of the training split."""
+
+    class Settings(Field.Settings, frozen=True, kw_only=True):
+        classes: Annotated[
+            Annotated[list[str | int | bool], Meta(min_length=1)] | None,
+            doc("Class names in id order. Default: those of `train`, sorted."),
+        ] = None
+        unlabelled: Annotated[
+            str | int | None, doc("A value that is no class, such as GLUE's -1. It acts as -100.")
+        ] = None
+
+    settings: Settings
+    learns = True
+
+    @property
+    def needs_train(self) -> bool:
+        return self.settings.classes is None
+
+    @property
+    def listed(self) -> list[str]:
+        return list(map(spelled_class, self.settings.classes or ()))
+
+    def check(self) -> Iterator[Problem]:
+        yield from super().check()
+        if len(set(self.listed)) < len(self.listed):
+            yield ".classes", "a class is listed twice."
+
+    def numbered(self, names: pa.Array, groups: np.ndarray, encoded: Encoded) -> Ragged:
+        """Sets `encoded.classes`. An empty name becomes BLANK, and `unlabelled` becomes -100."""
+        coded = pc.utf8_trim_whitespace(names).dictionary_encode()
+        found = coded.dictionary.to_pylist()
+        fixed = {"": BLANK, str(IGNORED): IGNORED}
+        if self.settings.unlabelled is not None:
+            fixed[spelled_class(self.settings.unlabelled)] = IGNORED
+        encoded.classes = [each for each in found if each not in fixed]
+        numbers = {each: number for number, each in enumerate(encoded.classes)} | fixed
+        codes = Ragged(np.array([numbers[each] for each in found], np.int32)[coded.indices.to_numpy()], groups)
+        if allowed := dict.fromkeys(self.listed):
+            places = np.flatnonzero(
+                np.isin(codes.values, [numbers[each] for each in encoded.classes if each not in allowed])
+            )
+            for place, row in zip(places, codes.row_of(places), strict=True):
+                name = encoded.classes[codes.values[place]]
+                # Advice is slow to find, and only the first bad row's is ever shown.
+                advice = f"\n{suggestion(name, allowed, 'Classes')}" if place == places[0] else ""
+                encoded.reject(row, f"{self.name} has the class {quoted(name)}, not in `classes`.{advice}")
+        return codes
+
+    def finish(self, info: FieldInfo, learned: Learned) -> None:
+        info.classes = self.listed or sorted_classes(learned.classes)
+        # pandas writes 1.0 for 1 in a column that has a gap. But 250 and 250.0 may be two codes.
+        whole = {each for each in info.classes if each.removeprefix("-").isdecimal() and not self.settings.classes}
+        if twice := next((each for each in info.classes if each.endswith(".0") and each[:-2] in whole), None):
+            raise InputError(
+                f"{self.name} has both the classes {twice[:-2]} and {twice}.\n"
+                "Spell them alike in the files or, if they differ, list all classes under the field's `classes`."
+            )
+
+    def names_of(self, example: Example, numbers: np.ndarray) -> list[str | None]:
+        classes = example.fields[self.name].classes or []
+        return [None if number == IGNORED else classes[number] for number in np.ravel(numbers).tolist()]
+
+
+class Label(ClassField):
+    """`f` [B]."""
+
+    def outputs(self) -> Layout:
         return Layout([ArraySpec(self.name, self.name, "int32", pad=IGNORED, meaning="class")], [])
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, column, optional = Encoded(), self.columns[0], self.settings.optional
         names = strings(rows.columns[column], column, encoded, optional, class_name)
-        codes = number_classes(names, np.arange(len(rows) + 1), self.name, self.settings, encoded).values
+        codes = self.numbered(names, np.arange(len(rows) + 1), encoded).values
         for row in np.flatnonzero(codes == BLANK).tolist():
             note_missing(encoded, row, column, optional)
         encoded.arrays[self.name] = Ragged.one_each(np.where(codes == BLANK, IGNORED, codes))
         return encoded
 
+    def show(self, example: Example) -> Shown:
+        (name,) = self.names_of(example, example.arrays[self.name])
+        return Shown({"class": name}, [f"{self.name}: {name}"])
 
-class MultilabelField(Field[Multilabel]):
-    def layout(self) -> Layout:
+
+class Multilabel(ClassField):
+    """`f` [B,C], as floats."""
+
+    class Settings(ClassField.Settings, frozen=True, kw_only=True):
+        separator: Annotated[str, Meta(min_length=1), doc("Between the labels in one cell.")] = ","
+
+    settings: Settings
+
+    def outputs(self) -> Layout:
         return Layout([ArraySpec(self.name, self.name, "int32", "float32", meaning="multi_hot")], [])
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
-        encoded, column, settings = Encoded(), self.columns[0], self.settings
-        names, groups = string_lists(
-            rows.columns[column],
-            column,
-            encoded,
-            settings.optional,
-            lambda cell: cell.split(settings.separator),
-            class_name,
+        encoded, column, optional = Encoded(), self.columns[0], self.settings.optional
+        split = methodcaller("split", self.settings.separator)
+        codes = self.numbered(
+            *string_lists(rows.columns[column], column, encoded, optional, split, class_name), encoded
         )
-        codes = number_classes(names, groups, self.name, settings, encoded)
         real = codes.values >= 0
         encoded.arrays[self.name] = Ragged.from_lengths(codes.values[real], codes.with_values(real).row_sums())
         return encoded
+
+    def show(self, example: Example) -> Shown:
+        names = self.names_of(example, np.flatnonzero(example.arrays[self.name]))
+        return Shown({"classes": names}, [f"{self.name}: {', '.join(map(str, names))}"])

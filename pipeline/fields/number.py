@@ -3,17 +3,17 @@
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from pipeline.config.fields import Number
+from pipeline.config.settings import doc
 from pipeline.errors import quoted
 from pipeline.fields.base import Encoded, Field
 from pipeline.fields.values import BadValue, each_value, spelled_list, usual_tail
-from pipeline.layout import ArraySpec, Layout
 from pipeline.ragged import Ragged
-from pipeline.readers.rows import Rows, as_list
+from pipeline.sources.rows import Rows, as_list
+from pipeline.storage.layout import ArraySpec, Layout
 
 _SPELLINGS = {
     mark: re.compile(
@@ -44,8 +44,18 @@ def _decimal_mark(values: list[Any]) -> str | None:
     return needed.pop() if len(needed) == 1 else None
 
 
-class NumberField(Field[Number]):
-    def layout(self) -> Layout:
+class Number(Field):
+    """`f` [B], or [B,D] for a list."""
+
+    class Settings(Field.Settings, frozen=True, kw_only=True):
+        dtype: Annotated[Literal["float32", "float64", "int64"], doc("As served.")] = "float32"
+        decimal: Annotated[Literal[".", ","] | None, doc("The decimal mark. Needed only for values like `1,234`.")] = (
+            None
+        )
+
+    settings: Settings
+
+    def outputs(self) -> Layout:
         dtype = self.settings.dtype
         return Layout([ArraySpec(self.name, self.name, dtype, dtype)], [])
 

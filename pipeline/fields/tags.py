@@ -1,25 +1,47 @@
 """`tags`: one class a word, laid over the tokens of a text field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from pipeline.config.fields import Tags
-from pipeline.fields.base import Encoded, Field
-from pipeline.fields.label import BLANK, number_classes
+from pipeline.config.settings import Problem, doc
+from pipeline.fields.base import Encoded, Example, Shown
+from pipeline.fields.label import BLANK, ClassField
+from pipeline.fields.text import Text
 from pipeline.fields.values import class_name, string_lists
 from pipeline.fields.word_pieces import Words
-from pipeline.layout import IGNORED, ArraySpec, Layout
 from pipeline.ragged import Ragged, offsets_of, positions_within, renumbered
-from pipeline.readers.rows import Rows
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import IGNORED, ArraySpec, Layout
 
 
-class TagsField(Field[Tags]):
+class Tags(ClassField):
+    """`f`, padded with -100. The text field gains `_word_starts`, `_word_ends` and `_word_lengths`."""
+
+    class Settings(ClassField.Settings, frozen=True, kw_only=True):
+        of: Annotated[str, doc("The text field that holds the words.")]
+        align: Annotated[
+            Literal["first", "all", "words"], doc("Tag a word's first piece, all its pieces, or serve [B,W].")
+        ] = "first"
+
+    settings: Settings
     order = 2
 
-    def layout(self) -> Layout:
-        axis = self.settings.of + ".words" * (self.settings.align == "words")
-        return Layout([ArraySpec(self.name, self.name, "int32", axes=(axis,), pad=IGNORED, meaning="class")], [])
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.words_of = self.settings.of
+        self._axis = f"{self.words_of}.words" if self.settings.align == "words" else self.words_of
+
+    def check(self) -> Iterator[Problem]:
+        def is_plain_text(other: Any) -> bool:
+            return isinstance(other, Text) and len(other.columns) == 1 and not other.settings.template
+
+        yield from super().check()
+        yield from self.check_reference(".of", self.settings.of, "a text field with one column", is_plain_text)
+
+    def outputs(self) -> Layout:
+        return Layout([ArraySpec(self.name, self.name, "int32", axes=(self._axis,), pad=IGNORED, meaning="class")], [])
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         text = done[self.settings.of]
@@ -46,7 +68,7 @@ class TagsField(Field[Tags]):
         """A class for every word of the block; -100 in rows that have none or are bad."""
         column, settings = self.columns[0], self.settings
         names, groups = string_lists(rows.columns[column], column, encoded, settings.optional, str.split, class_name)
-        codes = number_classes(names, groups, self.name, settings, encoded)
+        codes = self.numbered(names, groups, encoded)
         fits = codes.lengths == word_counts
         for row in np.flatnonzero(~fits).tolist():
             if settings.optional and not codes.lengths[row]:
@@ -63,13 +85,21 @@ class TagsField(Field[Tags]):
     def _inside_tags(self, encoded: Encoded) -> list[int]:
         """For each class, the one that a word's later pieces get: I-LOC for B-LOC, and any other its own."""
         assert encoded.classes is not None
-        listed = self.settings.classes
-        numbers = []
-        for name in list(encoded.classes):
+        listed, numbers = set(self.listed), {name: number for number, name in enumerate(encoded.classes)}
+        insides = []
+        for name in encoded.classes:
             inside = "I" + name[1:] if name[:2] in ("B-", "B_") or name == "B" else name
-            if listed is not None and inside not in listed:
-                inside = name
-            if inside not in encoded.classes:
-                encoded.classes.append(inside)
-            numbers.append(encoded.classes.index(inside))
-        return numbers
+            insides.append(numbers.setdefault(inside if inside in listed or not listed else name, len(numbers)))
+        encoded.classes = list(numbers)
+        return insides
+
+    def show(self, example: Example) -> Shown:
+        of, arrays = self.settings.of, example.arrays
+        if self.settings.align == "words":
+            names = self.names_of(example, arrays[self.name][: arrays[f"{of}_word_lengths"]])
+            pairs = [name or "-" for name in names]
+        else:
+            names = self.names_of(example, arrays[self.name][arrays[f"{of}_mask"]])
+            tokens = self.context.fields[of].show(example).data["tokens"]
+            pairs = [f"{token}/{name or '-'}" for token, name in zip(tokens, names, strict=True)]
+        return Shown({"tags": names, "of": self._axis}, [f"{self.name}: {' '.join(pairs)}"])

@@ -1,32 +1,96 @@
 """What the fields with a tokenizer share."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from typing import TypeVar
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
-from pipeline.config.fields import Fitted, Jieba, Prose, Tokenized
+from pipeline.config.settings import Problem, doc
 from pipeline.errors import ConfigError
-from pipeline.fields.base import Context, Field, sequence_layout
-from pipeline.layout import BLANK, BOS, EOS, PAD, UNK, Layout, Vocabulary
+from pipeline.fields.base import Context, Example, Shown
+from pipeline.fields.sequence import SequenceField
 from pipeline.ragged import Ragged, join_rows, narrowest_integer
+from pipeline.sources.rows import Rows
+from pipeline.storage.layout import BLANK, BOS, EOS, FITTED, IGNORED, PAD, UNK, Layout, Vocabulary
 from pipeline.tokenization.encoder import Encoder, Tally
 from pipeline.tokenization.normalizing import normalized
+from pipeline.tokenization.pretrained import MODEL
+from pipeline.tokenization.saving import tokenizer_of_field
+from pipeline.tokenization.settings import Fitted, Jieba, Pretrained, Shared, Tokenizer, Word
 from pipeline.tokenization.spec import SpecialTokens
 from pipeline.tokenization.words import around_tokens, segmented
 
-T = TypeVar("T", bound=Tokenized)
 
+class TokenizedField(SequenceField):
+    """A field whose `<name>_ids` come from a tokenizer: its own, or one that it shares with another field."""
 
-class TokenizedField(Field[T]):
-    def __init__(self, name: str, settings: T, context: Context) -> None:
+    class Settings(SequenceField.Settings, frozen=True, kw_only=True):
+        tokenizer: Annotated[Tokenizer, doc("See the tokenizer kinds.")] = Word()
+
+    settings: Settings
+
+    def __init__(self, name: str, settings: Settings, context: Context) -> None:
         super().__init__(name, settings, context)
-        self.tokenizer, self.tally = context.dataset.tokenizer_of(name), Tally()
+        self.owner = settings.tokenizer.field if isinstance(settings.tokenizer, Shared) else name
+        self.tally = Tally()
+        self.holds_the_gil |= isinstance(settings.tokenizer, Jieba)
+
+    @property
+    def tokenizer(self) -> Fitted | Pretrained:
+        owner: Any = self.context.fields[self.owner]
+        settings: Fitted | Pretrained = owner.settings.tokenizer
+        return settings
+
+    @property
+    def needs_train(self) -> bool:
+        return isinstance(self.settings.tokenizer, Fitted)
+
+    def check(self) -> Iterator[Problem]:
+        def has_a_tokenizer(other: Any) -> bool:
+            return isinstance(other, TokenizedField) and not isinstance(other.settings.tokenizer, Shared)
+
+        settings, pack = self.settings, self.context.dataset.batching.pack
+        yield from self.check_reference(".tokenizer.field", self.owner, "a field with a tokenizer", has_a_tokenizer)
+        yield from super().check()
+        if not isinstance(settings.pad_value or 0, int):
+            yield ".pad_value", "token ids are padded with an integer."
+        for token in getattr(settings.tokenizer, "special_tokens", ()):
+            if token.split() != [token] or token == "<pad>":
+                yield ".tokenizer.special_tokens", f"{token!r} cannot be one. Leave out white space, and <pad>."
+        if pack and (settings.pad_side == "left" or settings.pad_to):
+            yield "", "packed rows are padded on the right, to pack.length: drop pad_side and pad_to."
+        if pack and pack.mode == "best_fit" and (settings.max_length or 0) > pack.length:
+            yield ".max_length", f"best_fit keeps examples whole, so this must be {pack.length} at most."
+
+    def resolved(self) -> Any:
+        settings, pack = super().resolved(), self.context.dataset.batching.pack
+        if pack and pack.mode == "best_fit" and settings.overflow:
+            return replace(settings, max_length=settings.max_length or pack.length)
+        return settings
+
+    def encoding_settings(self) -> Any:
+        settings = super().encoding_settings()
+        if isinstance(settings.tokenizer, Pretrained):
+            return replace(settings, tokenizer=replace(settings.tokenizer, name="", revision=""))
+        return settings
+
+    def outputs(self) -> Layout:
+        return self.sequence(f"{self.name}_ids", "int32")
+
+    def prepared_outputs(self) -> Layout:
+        layout, dtype = self.outputs(), narrowest_integer(0, self.vocabulary.size - 1)
+        arrays = [replace(s, dtype=dtype, pad=self.vocabulary.pad_id) if s.mask else s for s in layout.arrays]
+        return replace(layout, arrays=arrays)
 
     @cached_property
     def encoder(self) -> Encoder:
-        return self.context.encoder_for(self.name)
+        assert self.context.encoder_for is not None
+        encoder: Encoder = self.context.encoder_for(self.owner)
+        return encoder
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -35,10 +99,6 @@ class TokenizedField(Field[T]):
             return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if blank else None)
         pad, unk, bos, eos = map(self.encoder.spec.role_ids.get, ("pad", "unk", "bos", "eos"))
         return Vocabulary(size + blank, (eos or 0) if pad is None else pad, unk, bos, eos, size if blank else None)
-
-    def ids_layout(self) -> Layout:
-        dtype = narrowest_integer(0, self.vocabulary.size - 1)
-        return sequence_layout(self.name, f"{self.name}_ids", dtype, "int64", self.vocabulary.pad_id)
 
     def ids_of(self, texts: pa.Array) -> Ragged:
         """The ids of raw texts, with no special tokens around them."""
@@ -56,15 +116,80 @@ class TokenizedField(Field[T]):
         special = self.tokenizer.special_tokens
         return self._cleaned(around_tokens(texts, special)[0] if special else texts)
 
+    def texts(self, rows: Rows) -> pa.Array:
+        """What a vocabulary is fitted on."""
+        raise NotImplementedError
+
+    def text_settings(self) -> Any:
+        """Whatever `texts` depends on, for the cache key."""
+        return self.encoding_settings()
+
     def _cleaned(self, texts: pa.Array) -> pa.Array:
-        # Words that carry tags are segmented already.
-        if isinstance(self.tokenizer, Jieba) and not self.context.dataset.is_tagged(self.name):
-            texts = segmented(texts)
-        if not isinstance(self.settings, Prose):
-            return texts
+        return segmented(texts) if isinstance(self.tokenizer, Jieba) else texts
+
+    def saved_tokenizer(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        """The files that are published as this field's tokenizer, given those that the build ran."""
+        return files
+
+    def show(self, example: Example) -> Shown:
+        mask, data, heading = self.shown_mask(example)
+        data |= self.spelled(example, example.arrays[f"{self.name}_ids"][mask])
+        for targets in example.layout.all_targets:
+            if (targets.field, targets.kind) == (self.name, "causal"):
+                data["supervised"] = (example.arrays[f"{targets.prefix}labels"] != IGNORED)[mask].tolist()
+                runs = groupby(zip(data["ids"], data["supervised"], strict=True), key=lambda pair: pair[1])
+                decode = example.reference_for(self.name).decode
+                texts = ((decode([token for token, _ in run]), counts) for counts, run in runs)
+                data["text"] = "".join(f"⟦{text}⟧" if counts else text for text, counts in texts)
+        lines = [
+            f"{heading} {data['text']}",
+            f"  tokens: {' '.join(data['tokens'])}",
+            f"  ids:    {' '.join(map(str, data['ids']))}",
+            f"  mask:   {' '.join(f'{flag}x{len(list(run))}' for flag, run in groupby(data['mask']))}",
+        ]
+        return Shown(data, lines)
+
+    def spelled(self, example: Example, ids: np.ndarray) -> dict[str, Any]:
+        reference, numbers = example.reference_for(self.name), ids.tolist()
+        return {"ids": numbers, "tokens": reference.spell(numbers), "text": reference.decode(numbers)}
+
+
+class ProseField(TokenizedField):
+    """A tokenized field of plain text, which may be cleaned first and gets special tokens around it."""
+
+    class Settings(TokenizedField.Settings, frozen=True, kw_only=True):
+        bos: Annotated[bool, doc("Start with the bos token, unless the tokenizer adds it itself.")] = False
+        eos: Annotated[bool, doc("End with the eos token, unless the tokenizer adds it itself.")] = False
+        lowercase: Annotated[bool, doc("Lowercase before tokenizing.")] = False
+        normalize: Annotated[Literal["NFC", "NFKC", "NFD", "NFKD"] | None, doc("Unicode normal form.")] = None
+
+    settings: Settings
+    has_words = False  # Whether its text comes split into words already.
+
+    def text_settings(self) -> Any:
+        own = {key: getattr(self.settings, key, None) for key in ("template", "split", "lowercase", "normalize")}
+        return self.columns, self.has_words, own
+
+    def _cleaned(self, texts: pa.Array) -> pa.Array:
+        texts = texts if self.has_words else super()._cleaned(texts)
         return normalized(texts, lowercase=self.settings.lowercase, form=self.settings.normalize)
 
-    def special_tokens_for(self, texts: int, settings: Prose) -> SpecialTokens:
+    def saved_tokenizer(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        if not isinstance(self.tokenizer, Fitted):
+            return files
+        own, limit = self.settings, self.settings.max_length if self.settings.overflow in (None, "truncate") else None
+        whole = tokenizer_of_field(
+            files[MODEL],
+            self.tokenizer,
+            lowercase=own.lowercase,
+            form=own.normalize,
+            bos=own.bos,
+            eos=own.eos,
+            limit=limit,
+        )
+        return {MODEL: whole, FITTED: files[MODEL]}
+
+    def special_tokens_for(self, texts: int) -> SpecialTokens:
         """The tokenizer's own special tokens, with bos and eos where they are asked for and not there already."""
         own, vocabulary = self.encoder.spec.single if texts == 1 else self.encoder.spec.pair, self.vocabulary
         if own is None:
@@ -72,7 +197,7 @@ class TokenizedField(Field[T]):
                 f"fields.{self.name}: the template in this tokenizer's post-processor leaves a text out or repeats it."
                 "\nCorrect it in the tokenizer.json, or join the columns with the field's `template`."
             )
-        ids, types = [list(part) for part in own.ids], [list(part) for part in own.types]
+        ids, types, settings = list(map(list, own.ids)), list(map(list, own.types)), self.settings
         for role, wanted, token in (("bos", settings.bos, vocabulary.bos_id), ("eos", settings.eos, vocabulary.eos_id)):
             if not wanted:
                 continue

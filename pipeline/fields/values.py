@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.fields import spelled_class
 from pipeline.errors import quoted
 from pipeline.fields.base import Encoded
 from pipeline.ragged import offsets_of
-from pipeline.readers.rows import Column, as_list
+from pipeline.sources.rows import Column, as_list
 
 Lists = tuple[pa.Array, np.ndarray]  # strings, and the offsets that group them by row
 SURROGATE = "holds half of a surrogate pair, such as \\ud83d, left by an emoji cut in two.\nRemove that escape."
@@ -65,6 +64,13 @@ def scalar_text(value: Any) -> str:
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     raise BadValue(f"should hold text, but holds {quoted(value)}.\nPoint `column` at a string; dotted paths work.")
+
+
+def spelled_class(value: str | float) -> str:
+    """1, 1.0 and "1" are one class, and so are true and "true"."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def class_name(value: Any) -> str:

@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.fields import Char, Text
-from pipeline.fields.lengths import Cut
-from pipeline.fields.tokenized import TokenizedField
+from pipeline.fields.sequence import Cut
+from pipeline.fields.tokenized import ProseField
 from pipeline.ragged import Ragged, join_rows, positions_within, strings_of, utf8_of
 from pipeline.tokenization.normalizing import normalized
+from pipeline.tokenization.settings import Char
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def spaced_as_in_sentences(words: pa.Array, groups: np.ndarray) -> pa.Array:
     return strings_of(join_rows(spaces, utf8_of(words)))
 
 
-def tokenize_words(field: TokenizedField[Text], words: pa.Array, groups: np.ndarray) -> Ragged:
+def tokenize_words(field: ProseField, words: pa.Array, groups: np.ndarray) -> Ragged:
     """The ids of each word, as they are in the sentence joined by spaces. A word with no token gets unk."""
     if isinstance(field.tokenizer, Char) or field.encoder.spec.model == "SentencePiece":
         pieces = field.ids_of(words)  # These have no use for the space, or add it themselves.
@@ -44,7 +44,7 @@ def tokenize_words(field: TokenizedField[Text], words: pa.Array, groups: np.ndar
     return join_rows(pieces, Ragged.from_lengths(np.full(int(empty.sum()), stand_in, np.int32), empty))
 
 
-def _by_offsets(field: TokenizedField[Text], words: list[str], groups: np.ndarray) -> Ragged:
+def _by_offsets(field: ProseField, words: list[str], groups: np.ndarray) -> Ragged:
     """For tokenizers that may look across words: a token belongs to the word that it ends in."""
     sentences, encoder = [words[start:stop] for start, stop in pairwise(groups)], field.encoder
     texts = [" ".join(sentence) for sentence in sentences]

@@ -8,14 +8,13 @@ import numpy as np
 
 from pipeline.batching.bounds import Bounds
 from pipeline.batching.ordering import mixed
-from pipeline.build.split_planning import field_columns
+from pipeline.batching.splits import field_columns
 from pipeline.config import Batching
-from pipeline.layout import IGNORED, ArraySpec
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged, positions_within
-from pipeline.shards.padding import mask_of
-from pipeline.shards.shard import Arrays, read_shard
-from pipeline.shards.stored_plan import HEIGHT, WIDTHS
+from pipeline.storage.layout import IGNORED, ArraySpec
+from pipeline.storage.padding import mask_of
+from pipeline.storage.shard import Arrays, read_shard
 
 
 @dataclass
@@ -59,14 +58,10 @@ def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range
 
 
 def _problems(stored: StoredSplit, batch: int, arrays: Arrays) -> Iterator[str]:
-    layout, planned = stored.split.layout, stored.plan.index[batch].tolist()
+    layout, index = stored.split.layout, stored.plan.index
     for spec in layout.arrays:
         values, info = arrays[spec.key], stored.manifest.fields.get(spec.field)
-        if values.shape != (
-            planned[HEIGHT],
-            *(planned[WIDTHS + axis] for axis in layout.axis_numbers(spec)),
-            *spec.tail,
-        ):
+        if values.shape != (index.heights[batch], *index.widths[batch, layout.axis_numbers(spec)], *spec.tail):
             yield f"{spec.key} has the shape {list(values.shape)}, which is not the planned one"
         if spec.mask:
             mask = arrays[spec.mask]
@@ -112,7 +107,7 @@ def _fingerprints(spec: ArraySpec, arrays: Arrays, real: np.ndarray, packed: boo
     lengths = (arrays["segment_lengths"] if packed else mask.reshape(len(mask), -1).sum(1))[real].astype(np.int64)
     values = arrays[spec.key][mask]
     if spec.tail:
-        values = values.view(f"u{values.itemsize}").sum(1)
+        values = values.view(f"u{values.itemsize}").reshape(len(values), np.prod(spec.tail)).sum(1)
     placed = mixed(values.astype(np.uint64) ^ (positions_within(lengths).astype(np.uint64) << np.uint64(40)))
     return Ragged.from_lengths(placed.view(np.int64), lengths).row_sums().view(np.uint64)
 
@@ -128,12 +123,9 @@ def _plan_problems(stored: StoredSplit, audit: SplitAudit, batching: Batching) -
             yield "the packed rows do not hold each token once"
     if split.rows_read != split.rows_kept + sum(1 for _ in stored.rejects()):
         yield "the rows read are not the rows kept plus the rows left out"
-    widths = index[:, WIDTHS:][:, [axis.planned for axis in split.layout.axes]]
+    widths = index.widths[:, [axis.planned for axis in split.layout.axes]]
     capacity = Bounds(batching, list(field_columns(split.layout).values())).capacity(widths)
-    if len(over := np.flatnonzero(index[:, HEIGHT] > np.maximum(capacity, batching.oversize == "alone"))):
+    if len(over := np.flatnonzero(index.heights > np.maximum(capacity, batching.oversize == "alone"))):
         yield f"batch {over[0]} is over the batching bounds"
-    if (
-        batching.max_shapes
-        and len(np.unique(np.column_stack([index[:, HEIGHT], widths]), axis=0)) > batching.max_shapes
-    ):
+    if batching.max_shapes and len(np.unique(np.column_stack([index.heights, widths]), axis=0)) > batching.max_shapes:
         yield "there are more batch shapes than max_shapes"

@@ -1,104 +1,88 @@
-"""Small SVG charts. Every label is escaped here."""
+"""The report's charts, as SVG."""
 
-from collections.abc import Sequence
-from html import escape
+import io
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from pipeline.errors import printable
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 440, 220, 58, 36, 10
-_PLOT_WIDTH, _PLOT_HEIGHT = _WIDTH - _LEFT - 2 * _MARGIN, _HEIGHT - _BOTTOM - _MARGIN
+_DATA, _PADDING, _INK = "#3d7fc4", "#f0a35e", "#7d8a96"
+_STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 8}
+_STYLE |= dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK)
+_STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "savefig.transparent": True}
 
 
-def text(value: object) -> str:
-    return escape(printable(str(value), one_line=True))
+def _svg(draw: Callable[[Any], object], x_label: str, y_label: str, left: float = 0.16) -> str:
+    """Both axes count things, so their ticks are whole numbers."""
+    with rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # The browser has the glyphs that it lacks.
+        axes, file = Figure((4.4, 2.2)).add_axes((left, 0.19, 0.96 - left, 0.77)), io.StringIO()
+        for axis, label in ((axes.xaxis, x_label), (axes.yaxis, y_label)):
+            axis.set(major_locator=MaxNLocator(5, integer=True, min_n_ticks=1), label_text=printable(label))
+            axis.set_major_formatter("{x:,.0f}")
+        draw(axes)
+        axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))  # type: ignore[union-attr]
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", "<svg" + file.getvalue().partition("<svg")[2], count=2)
 
 
-def _figure(title: str, body: str) -> str:
-    picture = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{body}</svg>'
-    return f"<figure><figcaption>{text(title)}</figcaption>{picture}</figure>"
-
-
-def _ticks(top: float) -> np.ndarray:
-    magnitude = 10 ** np.floor(np.log10(top / 4))
-    step = next(magnitude * factor for factor in (1, 2, 5, 10) if magnitude * factor * 5 >= top)
-    return np.arange(0, top * 1.0001, step)
-
-
-def _plot(title: str, marks: str, x_top: float, y_top: float, x_label: str, y_label: str) -> str:
-    """`marks` are drawn in data units, from the bottom left."""
-    x_scale, y_scale, base = _PLOT_WIDTH / x_top, _PLOT_HEIGHT / y_top, _HEIGHT - _BOTTOM
-    body = "".join(
-        f'<path class="grid" d="M{_LEFT} {base - y * y_scale:.1f}h{_PLOT_WIDTH}"/>'
-        f'<text x="{_LEFT - 5}" y="{base - y * y_scale + 3:.1f}" text-anchor="end">{y:,.6g}</text>'
-        for y in _ticks(y_top)
-    )
-    body += "".join(
-        f'<text x="{_LEFT + x * x_scale:.1f}" y="{base + 14}" text-anchor="middle">{x:,.6g}</text>'
-        for x in _ticks(x_top)
-    )
-    body += f'<text x="{_LEFT + _PLOT_WIDTH / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{text(x_label)}</text>'
-    upright = f"translate(10 {_MARGIN + _PLOT_HEIGHT / 2}) rotate(-90)"
-    body += f'<text transform="{upright}" text-anchor="middle">{text(y_label)}</text>'
-    return _figure(title, f'{body}<g transform="translate({_LEFT} {base}) scale({x_scale:g} {-y_scale:g})">{marks}</g>')
-
-
-def _columns(heights: np.ndarray, step: float) -> str:
-    boxes = (
-        f"M{number * step:g} 0h{step * 0.92:g}V{height:g}h{-step * 0.92:g}z" for number, height in enumerate(heights)
-    )
-    return f'<path class="data" d="{"".join(boxes)}"/>'
-
-
-def histogram(title: str, values: np.ndarray, x_label: str) -> str:
+def histogram(values: np.ndarray) -> str:
     step = int(values.max()) // 80 + 1
     counts = np.bincount(values // step)
-    return _plot(title, _columns(counts, step), len(counts) * step, counts.max(), x_label, "examples")
-
-
-def series(title: str, values: np.ndarray, x_label: str, y_label: str) -> str:
-    """Where there are too many values to draw, each column is the mean of several."""
-    step = len(values) // 200 + 1
-    starts = np.arange(0, len(values), step)
-    means = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
-    return _plot(title, _columns(means, step), len(means) * step, max(means.max(), 1.0), x_label, y_label)
-
-
-def scatter(title: str, points: np.ndarray, x_label: str, y_label: str) -> str:
-    """One dot for each cell of a fine grid that holds any point, so that outliers stay in sight."""
-    x_top, y_top = np.maximum(points.max(0), 1).tolist()
-    grid = np.minimum([x_top, y_top], [120, 60])
-    cell = np.array([x_top, y_top]) / grid
-    cells = np.zeros(grid + 1, bool)
-    cells[tuple(np.rint(points / cell).astype(int).T)] = True
-    corners, (width, height) = (np.argwhere(cells) - 0.4) * cell, 0.8 * cell
-    dots = "".join(f"M{x:.4g} {y:.4g}h{width:.4g}v{height:.4g}h{-width:.4g}z" for x, y in corners.tolist())
-    return _plot(title, f'<path class="data" d="{dots}"/>', x_top, y_top, x_label, y_label)
-
-
-def mask_picture(title: str, lengths: np.ndarray, width: int, *, left: bool) -> str:
-    rows = "".join(
-        f"M{width - length if left else 0} {row}h{length}v1h{-length}z"
-        for row, length in enumerate(lengths[::-1].tolist())
+    return _svg(
+        lambda axes: axes.stairs(counts, np.arange(len(counts) + 1) * step - 0.5, fill=True, color=_DATA),
+        "length",
+        "examples",
     )
-    marks = f'<path class="padding" d="M0 0H{width}V{len(lengths)}H0z"/><path class="data" d="{rows}"/>'
-    return _plot(title, marks, max(width, 1), len(lengths), "position; orange is padding", "row")
 
 
-def bars(title: str, names: Sequence[str], counts: np.ndarray, most: int = 14) -> str:
-    """The most frequent and the rarest."""
-    order = np.argsort(-counts, kind="stable").tolist()
-    shown = order if len(order) <= most else [*order[: most // 2], None, *order[-(most // 2) :]]
-    body = ""
-    for place, number in enumerate(shown):
-        y = 14 * place + 14
-        if number is None:
-            body += f'<text x="175" y="{y}">{len(order) - len(shown) + 1} more classes</text>'
-            continue
-        length = 205 * counts[number] / max(counts.max(), 1)
-        label = names[number] if len(names[number]) <= 28 else names[number][:27] + "…"
-        body += f'<text x="170" y="{y}" text-anchor="end">{text(label)}</text>'
-        body += f'<path class="data" d="M175 {y - 9}h{length:.1f}v11H175z"/>'
-        body += f'<text x="{180 + length:.1f}" y="{y}">{counts[number]:,}</text>'
-    return _figure(title, body)
+def by_batch(percentages: np.ndarray) -> str:
+    """Where there are too many batches to draw, each step is the mean of several."""
+    edges = np.append(np.arange(0, len(percentages), len(percentages) // 200 + 1), len(percentages))
+    means = np.add.reduceat(percentages, edges[:-1]) / np.diff(edges)
+    return _svg(
+        lambda axes: (axes.stairs(means, edges - 0.5, fill=True, color=_DATA), axes.set_ylim(0, max(means.max(), 1))),
+        "batch, as stored",
+        "%",
+    )
+
+
+def scatter(points: np.ndarray, x_label: str, y_label: str) -> str:
+    """One dot for each cell of a fine grid that holds any point, so that outliers stay in sight."""
+    cell = points.max(0) // [120, 60] + 1
+    taken = np.zeros((121, 61), bool)
+    taken[tuple((points // cell).T)] = True
+    return _svg(
+        lambda axes: axes.plot(*(np.argwhere(taken) * cell).T, "s", markersize=1.5, color=_DATA), x_label, y_label
+    )
+
+
+def mask_picture(lengths: np.ndarray, width: int, *, left: bool) -> str:
+    def draw(axes: Any) -> None:
+        edges, (start, stop) = np.arange(len(lengths) + 1) - 0.5, (width - lengths, width) if left else (0, lengths)
+        for color, low, high in ((_PADDING, 0, width), (_DATA, start, stop)):
+            axes.stairs(
+                np.broadcast_to(high, len(lengths)),
+                edges,
+                baseline=low,
+                orientation="horizontal",
+                fill=True,
+                color=color,
+            )
+        axes.set_ylim(edges[-1], edges[0])
+
+    return _svg(draw, "position; orange is padding", "row")
+
+
+def bars(names: Sequence[str], counts: np.ndarray) -> str:
+    """The seven most frequent classes and the seven rarest."""
+    order = np.argsort(counts, kind="stable")
+    shown = order if len(order) <= 14 else np.append(order[:7], order[-7:])
+    labels = [printable(names[n] if len(names[n]) <= 28 else names[n][:27] + "…", one_line=True) for n in shown]
+    what = "examples" if len(order) <= 14 else f"examples; {len(order) - 14:,} classes in between are left out"
+    return _svg(lambda axes: axes.barh(range(len(shown)), counts[shown], tick_label=labels, color=_DATA), what, "", 0.4)

@@ -10,13 +10,13 @@ import numpy as np
 
 from pipeline.batching.bounds import Bounds
 from pipeline.batching.planner import checked_shapes
-from pipeline.build.split_planning import batch_bytes, document_tokens, field_columns, plan_examples
+from pipeline.batching.splits import batch_bytes, document_tokens, field_columns, plan_examples
 from pipeline.config import Batching
 from pipeline.config.parsing import parse
 from pipeline.config.rules import batching_problems
 from pipeline.errors import ConfigError
-from pipeline.layout import ArraySpec, Axis, Layout
 from pipeline.loading.stored_split import StoredSplit
+from pipeline.storage.layout import ArraySpec, Axis, Layout
 
 _DEFAULT_MAX_FRAMES = (4096, 8192, 16384, 32768)
 
@@ -42,7 +42,7 @@ def subject_of_split(stored: StoredSplit) -> Subject:
         config["batching"],
         pad_to,
         table("excluded"),
-        document_tokens(layout, table("details")),
+        document_tokens(layout, stored.plan.details),
         mask_bytes,
     )
 

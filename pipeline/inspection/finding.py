@@ -13,11 +13,9 @@ def batches_with_row(stored: StoredSplit, rows: np.ndarray) -> list[int]:
     plan = stored.plan
     members = rows
     if stored.split.layout.packed:
-        members = (
-            np.searchsorted(plan.packs.offsets, np.flatnonzero(np.isin(plan.packs.values[:, 0], rows)), "right") - 1
-        )
+        members = plan.packs.row_of(np.flatnonzero(np.isin(plan.packs.values[:, 0], rows)))
     slots = np.flatnonzero(np.isin(plan.members.values, members))
-    return sorted(set((np.searchsorted(plan.members.offsets, slots, "right") - 1).tolist()))
+    return sorted(set(plan.members.row_of(slots).tolist()))
 
 
 def _rows_at(stored: StoredSplit, file: int, line: int) -> tuple[np.ndarray, int]:

@@ -8,19 +8,25 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from pipeline.batching.ordering import mixed
-from pipeline.build.digests import Digests
-from pipeline.build.recipe import Part, Recipe, project_root, read_recipe
 from pipeline.config import Dataset
-from pipeline.config.fields import Tags, Text, Tokenized
-from pipeline.layout import ArraySpec
+from pipeline.fields.collection import TYPES, Fields
 from pipeline.loading.folders import LocalFolder
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged, positions_within
-from pipeline.shards.padding import mask_of
+from pipeline.sources.base import Part
+from pipeline.sources.formats.streams import BLOCK_BYTES
+from pipeline.sources.inputs import Digests
+from pipeline.sources.reading import PartReader, open_source, own_source
+from pipeline.stages.task import TaskGraph, read_graph
+from pipeline.storage.layout import ArraySpec
+from pipeline.storage.padding import mask_of
+from pipeline.tokenization.encoder import Encoder
+from pipeline.tokenization.examination import examine
 
 _SAMPLED_FILES = 16
 _SAMPLED_BLOCKS = 8
@@ -38,9 +44,9 @@ def compare_with_reference(folder: LocalFolder, stored: StoredSplit, *, all_rows
     specs = [spec for spec in stored.split.layout.sequences if fields[spec.field].vocabulary]
     if not specs:
         return None
-    recipe = read_recipe(folder.path(stored.manifest.recipe))
-    root, part = project_root(folder.home, recipe), _whole_files(recipe.parts[stored.name], all_rows)
-    if obstacle := _obstacle(recipe, root, part, all_rows):
+    recipe = read_graph(folder.path(stored.manifest.recipe))
+    root, part = recipe.project_root(folder.home), _whole_files(recipe.parts[stored.name], all_rows)
+    if obstacle := _obstacle(recipe, stored.name, root, part, all_rows):
         return Comparison(False, f"no row was tokenized again, as {obstacle}.")
     blocks = list(_fresh_fingerprints(stored, recipe.dataset, root, part, specs, all_rows))
     origins, fresh = (np.concatenate(each) for each in zip(*blocks, strict=True)) if blocks else (np.zeros(0),) * 2
@@ -58,18 +64,20 @@ def compare_with_reference(folder: LocalFolder, stored: StoredSplit, *, all_rows
 
 
 def _whole_files(parts: list[Part], all_rows: bool) -> Part:
-    """One part in which lines count from the start of each file."""
-    whole = {tuple(source.paths): replace(source, start=0, stop=None) for part in parts for source in part.sources}
-    step = 1 if all_rows else -(-len(whole) // _SAMPLED_FILES)
-    return Part(list(whole.values())[::step], 0, parts[0].share)
+    """One part in which lines count from the start of each file. A user's own source keeps its ranges."""
+    pieces = (replace(piece, start=0, stop=None) if piece.format else piece for part in parts for piece in part.pieces)
+    distinct = list({msgspec.json.encode(piece): piece for piece in pieces}.values())
+    return Part(distinct[:: 1 if all_rows else -(-len(distinct) // _SAMPLED_FILES)], 0, parts[0].share)
 
 
-def _obstacle(recipe: Recipe, root: Path, part: Part, all_rows: bool) -> str | None:
+def _obstacle(recipe: TaskGraph, split: str, root: Path, part: Part, all_rows: bool) -> str | None:
     dataset, digests = recipe.dataset, Digests(root, root / recipe.results)
-    if dataset.hook and not all_rows:
-        return "that would run its transform, which only --all-rows does"
-    for path in (*part.paths, *dataset.template_files, *(dataset.hook or ())[:1]):
-        if digests.of(path) != recipe.digests[path]:
+    has_own_types = any(field["type"] not in TYPES for field in dataset.fields.values())
+    if (dataset.transform or own_source(dataset, split) or has_own_types) and not all_rows:
+        return "that would run the code that its config names, which only --all-rows does"
+    tokenizers = {path for files in recipe.tokenizers.values() for path in files.values()}  # The dataset has copies.
+    for path in (*part.paths, *recipe.settings_files):
+        if path not in tokenizers and digests.of(path) != recipe.digests.get(path):
             return f"{path} is not at hand as it was"
     return None
 
@@ -78,12 +86,6 @@ def _fresh_fingerprints(
     stored: StoredSplit, dataset: Dataset, root: Path, part: Part, specs: list[ArraySpec], all_rows: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each block, where its examples come from, and their fingerprints."""
-    from pipeline.build.part_rows import PartReader
-    from pipeline.fields.base import Context
-    from pipeline.fields.examples import ExampleMaker
-    from pipeline.readers.streams import BLOCK_BYTES
-    from pipeline.tokenization.encoder import Encoder
-    from pipeline.tokenization.examination import examine
 
     @cache
     def encoder_for(name: str) -> Encoder:
@@ -93,22 +95,18 @@ def _fresh_fingerprints(
         files[Path(vocabulary.files[0].path).name] = stored.folder.path(vocabulary.bare_file)
         return Encoder(examine(files), files, kinds=[])
 
-    # Sound files would be slow to read, and have no bearing on the ids.
-    fields = {
-        name: replace(field, ctc=None) if isinstance(field, Text) else field
-        for name, field in dataset.fields.items()
-        if isinstance(field, Tokenized | Tags)
-    }
-    maker = ExampleMaker(Context(replace(dataset, fields=fields), root, [], encoder_for))
-    files = np.array([stored.split.sources.index(source.paths[0]) for source in part.sources])
+    whole = Fields(dataset, root)
+    fields, source = Fields(whole.for_ids_alone(), root, encoder_for), open_source(dataset, stored.name, root)
+    reader = PartReader(source, part, dataset, root, whole.wanted, whole.hashed_columns)
+    files = np.array([stored.split.sources.index(piece.paths[0]) for piece in part.pieces])
     size = sum((root / path).stat().st_size for path in part.paths)
     blocks = min(size // BLOCK_BYTES + 1, _SAMPLED_BLOCKS)
     # Of each sampled block, this many rows give one.
     stride = 1 if all_rows else max(1, min(size, blocks * BLOCK_BYTES) // _SAMPLED_BYTES)
-    for rows in PartReader(part, dataset, root).every(1 if all_rows else max(1, size // BLOCK_BYTES // blocks)):
+    for rows in reader.every(1 if all_rows else max(1, size // BLOCK_BYTES // blocks)):
         if len(rows):
-            examples = maker(rows.take(np.arange(0, len(rows), stride)))
-            origins = files[examples.table[:, 0]] << 32 | examples.table[:, 1]
+            examples = fields.encode(rows.take(np.arange(0, len(rows), stride)))
+            origins = files[examples.pieces] << 32 | examples.lines
             sums = sum(_sums(examples.arrays[spec.key], field) for field, spec in enumerate(specs))
             yield origins, sums + mixed(origins.astype(np.uint64))
 

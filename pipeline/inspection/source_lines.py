@@ -1,18 +1,21 @@
 """The raw line behind an example."""
 
-from pipeline.build.digests import Digests
-from pipeline.build.recipe import project_root, read_recipe
 from pipeline.loading.folders import LocalFolder
-from pipeline.readers.sources import source_for
-from pipeline.readers.streams import MAX_RECORD_BYTES, RawFile, whole_records
-from pipeline.shards.manifest import Manifest
+from pipeline.sources.files import piece_for
+from pipeline.sources.formats.streams import MAX_RECORD_BYTES, RawFile, whole_records
+from pipeline.sources.inputs import Digests
+from pipeline.sources.reading import own_source
+from pipeline.stages.task import read_graph
+from pipeline.storage.manifest import Manifest
 
 
 def source_line(folder: LocalFolder, manifest: Manifest, path: str, line: int) -> str | None:
     """None unless the file is at hand, and is as it was when the dataset was built."""
-    recipe = read_recipe(folder.path(manifest.recipe))
-    root, read = project_root(folder.home, recipe), recipe.dataset.read
-    source = source_for(path, read)
+    recipe = read_graph(folder.path(manifest.recipe))
+    root, read = recipe.project_root(folder.home), recipe.dataset.read
+    if any(own_source(recipe.dataset, split) for split in recipe.dataset.splits):
+        return None
+    source = piece_for(path, read)
     digests = Digests(root, root / recipe.results)
     if source.format == "parquet" or digests.of(path) != recipe.digests[path]:
         return None

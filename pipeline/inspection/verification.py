@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.build.artifacts import RECEIPT, Artifacts
 from pipeline.errors import DatasetError, PrepadError
-from pipeline.files import file_fault
+from pipeline.files import file_problem
 from pipeline.inspection.audit import SplitAudit, audit_split
 from pipeline.inspection.retokenizing import compare_with_reference
 from pipeline.loading.folders import LocalFolder, RemoteFolder
 from pipeline.loading.stored_split import StoredSplit
-from pipeline.shards.manifest import Manifest
+from pipeline.storage.artifacts import RECEIPT, Artifacts
+from pipeline.storage.manifest import Manifest
 
 HIGH_UNK_RATE = 0.05
 HIGH_TRUNCATION_RATE = 0.05
@@ -35,10 +35,10 @@ def damaged_files(folder: LocalFolder, manifest: Manifest) -> list[str]:
                 faults.append(str(error).split("\n")[0])
         return faults
     artifacts = Artifacts(folder.home)
-    found = [file_fault(folder.home, file, read=True) for file in manifest.files()]
-    found += [artifacts.fault(made, read=True) for made in first_use_shards(folder, manifest)]
+    found = [file_problem(folder.home, file, read=True) for file in manifest.files()]
+    found += [artifacts.problem(made, read=True) for made in first_use_shards(folder, manifest)]
     if (folder.home / "published" / manifest.key / RECEIPT).exists() and not any(found):
-        found.append(artifacts.fault(f"published/{manifest.key}"))  # It has the manifest's own checksum.
+        found.append(artifacts.problem(f"published/{manifest.key}"))  # It has the manifest's own checksum.
     return list(filter(None, found))
 
 

@@ -1,26 +1,18 @@
 """`Batch`: named tensors, with what a training step needs to know about them."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from pipeline.errors import listed
+from pipeline.loading.model_inputs import Naming, arguments_for
 from pipeline.loading.steps import StepTotals
 
 
-class Naming(NamedTuple):
-    """How a loader serves its keys."""
-
-    rename: Mapping[str, str] = {}
-    target: str | None = None  # the field that `labels` come from
-    packed: bool = False
-    time_major: bool = False
-
-
 class Batch:
-    """Not a `Mapping`, since `len` counts examples."""
+    """Tensors by name, for one step on one rank. It is not a `Mapping`, since `len` counts examples."""
 
     __slots__ = ("_examples", "_tensors", "drawn_from", "is_filler", "naming", "step_totals")
 
@@ -102,6 +94,4 @@ class Batch:
         self, function: Callable[..., Any], *, unused: Literal["ignore", "warn", "error"] = "ignore"
     ) -> dict[str, Any]:
         """The keyword arguments that a function or module asks for."""
-        from pipeline.loading.arguments import arguments_for
-
         return arguments_for(self, function, unused)

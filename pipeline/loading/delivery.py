@@ -8,27 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.loading.batch import Batch, Naming
+from pipeline.loading.batch import Batch
 from pipeline.loading.folders import RemoteFolder
+from pipeline.loading.model_inputs import Naming
 from pipeline.loading.order import NO_BATCH
 from pipeline.loading.steps import Step, Steps
 from pipeline.loading.transfer import transfer_to
 
-_DERIVED_SEQUENCES = {"labels", "decoder_input_ids", "decoder_mask", "position_ids", "segment_ids"}
 _SHARDS_AHEAD = 8
 
 
 class Delivery:
+    """Sends each step's arrays to the device ahead of time, and makes a `Batch` of them."""
+
     def __init__(self, steps: Steps, device: torch.device, *, time_major: bool, preload: bool) -> None:
         self._steps, layout = steps, steps.stored.split.layout
-        transposed: set[str | None] = set()
-        if time_major:
-            transposed = {key for spec in layout.arrays if spec.axes and spec.field for key in (spec.key, spec.mask)}
-            transposed |= _DERIVED_SEQUENCES - {spec.key for spec in layout.arrays}
-        self._transfer = transfer_to(device, steps.server.dtypes, set(filter(None, transposed)))
-        self._naming = Naming(
-            steps.stored.manifest.rename, layout.targets.field if layout.targets else None, layout.packed, time_major
-        )
+        transposed = {output.key for output in layout.outputs if output.is_sequence and time_major}
+        self._transfer = transfer_to(device, {output.key: output.dtype for output in layout.outputs}, transposed)
+        target = layout.all_targets[0].field if len(layout.all_targets) == 1 else None
+        self._naming = Naming(steps.stored.manifest.rename, target, layout.packed, time_major)
         self._fetches = isinstance(steps.stored.folder, RemoteFolder) and not preload
         self._resident: list[Any] = []
         if preload and self._transfer.lookahead and not steps.regroup:

@@ -2,20 +2,34 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import DatasetError
-from pipeline.files import Lock, StoredFile, file_fault, replacing
+from pipeline.files import Lock, StoredFile, file_problem, replacing
 from pipeline.object_store import ObjectStore, is_remote
-from pipeline.shards.manifest import MANIFEST, REBUILD, Manifest, read_manifest
+from pipeline.storage.manifest import MANIFEST, REBUILD, Manifest, read_manifest
 
 DEFAULT_CACHE_GB = 20.0
 
 
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For the work that a lazy dataset does on first use."""
+    try:
+        yield
+    except OSError as error:
+        raise DatasetError(
+            f"This lazy dataset has work to store in {folder}, but cannot: {error.strerror}.\n"
+            "Make the folder writable and give it room, or build with lazy: none."
+        ) from None
+
+
 class LocalFolder:
+    """A dataset's folder on disk."""
+
     def __init__(self, path: str | Path) -> None:
         path = Path(path).absolute()  # The training job may change its directory.
         self.home = path.parent if path.name == MANIFEST else path
@@ -32,7 +46,7 @@ class LocalFolder:
 
     def check(self, files: Iterable[StoredFile]) -> None:
         for file in files:
-            if fault := file_fault(self.home, file):
+            if fault := file_problem(self.home, file):
                 raise DatasetError(f"{fault}.\n{REBUILD}")
 
     def path(self, file: StoredFile) -> Path:
@@ -73,7 +87,7 @@ class RemoteFolder(LocalFolder):
             raise DatasetError(f"{self._url}/{MANIFEST} is damaged.\nUpload the dataset again.")
         path = self.home / (file.checksum + Path(file.path).suffix)
         with Lock(self.home / f".lock-{file.checksum[:2]}"):
-            if file_fault(self.home, StoredFile(path.name, file.bytes, file.checksum)):
+            if file_problem(self.home, StoredFile(path.name, file.bytes, file.checksum)):
                 self._make_room(file.bytes)
                 with replacing(path) as temporary:
                     self._store.download(f"{self._url}/{file.path}", temporary, lambda: _verify(temporary, file))
@@ -103,7 +117,7 @@ class RemoteFolder(LocalFolder):
 
 
 def _verify(path: Path, expected: StoredFile) -> None:
-    if fault := file_fault(path.parent, StoredFile(path.name, expected.bytes, expected.checksum), read=True):
+    if fault := file_problem(path.parent, StoredFile(path.name, expected.bytes, expected.checksum), read=True):
         raise DatasetError(fault.replace(str(path), "the object") + ".")
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.batching.planner import rounded_up
 from pipeline.errors import ConfigError
 from pipeline.ragged import Ragged
-from pipeline.shards.padding import Scattered, mask_of, pad
+from pipeline.storage.padding import Scattered, mask_of, pad
 
 
 class Padded(NamedTuple):

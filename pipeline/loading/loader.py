@@ -98,6 +98,7 @@ class ShardLoader:
         return {
             "dataset": self._stored.identity,
             "shards_at_once": self._stored.shards_at_once,
+            "shards": len(self._stored.split.shards) if self._stored.shards_at_once else None,
             **self._settings(),
             **position,
         }
@@ -109,8 +110,16 @@ class ShardLoader:
                 f"This state is not of split {self.split!r} of {self.manifest.name} as it is built now.\n"
                 "Build it from the earlier data and config again, or start an epoch afresh with set_epoch."
             )
-        if state["shards_at_once"] != self._stored.shards_at_once and state["taken"] and not state["finished"]:
-            raise DatasetError("This state was saved with another cache_gb, which gives another order.\nUse the same.")
+        # A remote split that does not fit its cache is shuffled in groups of shards.
+        own = self.state_dict()
+        if (
+            any(state.get(key, own[key]) != own[key] for key in ("shards_at_once", "shards"))
+            and state["taken"]
+            and not state["finished"]
+        ):
+            raise DatasetError(
+                "This state was saved with another cache_gb or shard size, which gives another order.\nUse the same."
+            )
         self._steps.restore(**{key: state[key] for key in self._settings()})
         self._start(int(state["epoch"]))
         self._earlier = [[int(world_size), int(steps)] for world_size, steps in state["taken"]]

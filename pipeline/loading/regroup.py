@@ -3,16 +3,16 @@
 import numpy as np
 
 from pipeline.batching.ordering import hashed_order
-from pipeline.layout import Layout
 from pipeline.ragged import Ragged, offsets_of, positions_within
-from pipeline.shards.stored_plan import WIDTHS, StoredPlan
+from pipeline.storage.layout import Layout
+from pipeline.storage.stored_plan import StoredPlan
 
 
 class Regrouping:
     def __init__(self, plan: StoredPlan, layout: Layout) -> None:
-        axes = sorted({WIDTHS + axis for spec in layout.arrays for axis in layout.axis_numbers(spec)})
+        axes = sorted({axis for spec in layout.arrays for axis in layout.axis_numbers(spec)})
         self._members = plan.members
-        self._kind = np.unique(plan.index[:, axes], axis=0, return_inverse=True)[1].ravel()
+        self._kind = np.unique(plan.index.widths[:, axes], axis=0, return_inverse=True)[1].ravel()
         self._batches = Ragged.from_lengths(np.argsort(self._kind, kind="stable"), np.bincount(self._kind))
         before = offsets_of(self._members.lengths[self._batches.values])
         self._place = np.empty(len(self._kind), np.int64)  # of each batch's first row, among the rows of its kind

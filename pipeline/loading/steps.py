@@ -11,9 +11,8 @@ from pipeline.errors import ConfigError
 from pipeline.loading import order
 from pipeline.loading.regroup import Regrouping
 from pipeline.loading.stored_split import StoredSplit
-from pipeline.shards.serving import Server
-from pipeline.shards.shard import Arrays
-from pipeline.shards.stored_plan import EXAMPLES, HEIGHT, SUPERVISED, WIDTHS
+from pipeline.storage.derived_keys import DerivedKeys
+from pipeline.storage.shard import Arrays
 
 _ATTENTION_SPAN = 2048  # About the length at which a Transformer's attention costs as much as the rest of it.
 
@@ -35,6 +34,8 @@ class Step(NamedTuple):
 
 @dataclass
 class Steps:
+    """Which stored batch one rank takes at each step of each epoch."""
+
     stored: StoredSplit
     shuffle: bool | None  # None: for `train` alone
     seed: int
@@ -65,8 +66,8 @@ class Steps:
         self.shuffle, self.seed, self.regroup = shuffle, seed, regroup
 
     @cached_property
-    def server(self) -> Server:
-        return Server(self.stored.split.layout)
+    def _derived_keys(self) -> DerivedKeys:
+        return DerivedKeys(self.stored.split.layout)
 
     @cached_property
     def _regrouping(self) -> Regrouping:
@@ -74,17 +75,17 @@ class Steps:
 
     @cached_property
     def _weights(self) -> list[list[int]]:
-        return list(self.stored.plan.index[:, [EXAMPLES, SUPERVISED]].tolist())
+        return list(self.stored.plan.index.totals.tolist())
 
     @cached_property
     def _areas(self) -> np.ndarray:
         """[sequence fields, batches]: the padded size of one row."""
         index, layout = self.stored.plan.index, self.stored.split.layout
-        return np.array([index[:, WIDTHS:][:, layout.axis_numbers(spec)].prod(1) for spec in layout.sequences])
+        return np.array([index.widths[:, layout.axis_numbers(spec)].prod(1) for spec in layout.sequences])
 
     @cached_property
     def _costs(self) -> np.ndarray:
-        return np.asarray(self.stored.plan.index[:, HEIGHT] * (self._areas * (_ATTENTION_SPAN + self._areas)).sum(0))
+        return np.asarray(self.stored.plan.index.heights * (self._areas * (_ATTENTION_SPAN + self._areas)).sum(0))
 
     def table(self, epoch: int, taken: Sequence[Sequence[int]] = ()) -> np.ndarray:
         """[steps, world_size]: the stored batches that are left of an epoch."""
@@ -113,12 +114,12 @@ class Steps:
         return Step(batch, None, False, self._weights[batch][0], StepTotals(*self._weights[batch]))
 
     def arrays(self, step: Step) -> Arrays:
-        arrays = self.server.complete(self.stored.batch(step.batch, step.slots))
-        return self.server.as_filler(arrays) if step.is_filler else arrays
+        arrays = self._derived_keys.complete(self.stored.batch(step.batch, step.slots))
+        return self._derived_keys.as_filler(arrays) if step.is_filler else arrays
 
     def largest(self) -> list[int]:
         """The batches that lead by any measure that memory may follow."""
-        heights, areas = self.stored.plan.index[:, HEIGHT], self._areas.astype(np.float64)
+        heights, areas = self.stored.plan.index.heights, self._areas.astype(np.float64)
         measures = [
             heights * areas.sum(0),
             *(heights * areas),

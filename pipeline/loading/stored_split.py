@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from pipeline.build.stage_info import Rejected
 from pipeline.config import LazyStrategy
 from pipeline.errors import DatasetError, suggestion
 from pipeline.files import StoredFile
-from pipeline.loading.folders import LocalFolder
+from pipeline.loading.folders import LocalFolder, writing_to
 from pipeline.ragged import offsets_of
-from pipeline.shards.assembly import Assembler
-from pipeline.shards.manifest import Manifest
-from pipeline.shards.shard import Arrays, Column, Shard, read_shard
-from pipeline.shards.stored_plan import StoredPlan
-from pipeline.shards.token_store import TokenStore
+from pipeline.storage.artifacts import Artifacts
+from pipeline.storage.assembly import Assembler
+from pipeline.storage.manifest import Manifest, Rejected
+from pipeline.storage.shard import Arrays, Column, Shard, read_shard, shard_name
+from pipeline.storage.stored_plan import StoredPlan
+from pipeline.storage.token_store import TokenStore
 
 _MAX_MAPPED = 16_000  # Linux allows a process 65,530 mappings.
 
@@ -28,6 +28,8 @@ def _table_path(folder: LocalFolder, tables: dict[str, StoredFile], name: str) -
 
 
 class StoredSplit:
+    """One split of a built dataset."""
+
     def __init__(self, folder: LocalFolder, name: str, manifest: Manifest | None = None) -> None:
         manifest = manifest or folder.manifest()
         if name not in manifest.split_names:
@@ -36,7 +38,7 @@ class StoredSplit:
             )
         self._published = folder  # It holds the claim against `prune`.
         if manifest.lazy == LazyStrategy.ALL and name not in manifest.splits:
-            from pipeline.loading.first_use import load_split
+            from pipeline.loading.lazy import load_split  # It brings the tokenizers.
 
             folder, manifest = load_split(folder, manifest, name)
         self.folder, self.name, self.manifest, self.split = folder, name, manifest, manifest.splits[name]
@@ -57,8 +59,8 @@ class StoredSplit:
 
     @property
     def identity(self) -> str:
-        """The same for the same batches, whatever the format, strategy or folder."""
-        return Path(self.split.tables["index"].path).parent.name
+        """The same for the same batches. A manifest without one has its plan's key for that."""
+        return self.split.identity or Path(self.split.tables["index"].path).parent.name
 
     @cached_property
     def assembler(self) -> Assembler:
@@ -71,9 +73,14 @@ class StoredSplit:
     def shard_path(self, number: int) -> Path:
         if self.split.shards:
             return self.folder.path(self.split.shards[number])
-        from pipeline.loading.first_use import shard_on_first_use
-
-        return shard_on_first_use(self.folder.home, self.assembler, self.split, self.name, number, self.manifest.format)
+        artifacts, folder = Artifacts(self.folder.home), f"{self.split.first_use}-{number}"
+        path = artifacts.path(folder) / shard_name(self.name, number, self.manifest.format)
+        if artifacts.problem(folder):
+            with writing_to(self.folder.home), artifacts.making(folder) as is_needed:
+                if is_needed:
+                    start, stop = self.shard_starts[number : number + 2]
+                    artifacts.seal(folder, [self.assembler.write(start, stop, path)])
+        return path
 
     def shard(self, number: int) -> Shard:
         if self._in_memory:
@@ -109,7 +116,7 @@ class StoredSplit:
 
     def _with_rows(self, own: Arrays, slots: np.ndarray) -> Arrays:
         starts = self.plan.members.offsets
-        batches = starts.searchsorted(slots, "right") - 1
+        batches = self.plan.members.row_of(slots)
         rows, shards = slots - starts[batches], self.shard_of[batches]
         # Filler rows stay as they are.
         result = {key: array.copy() if len(array) > len(slots) else np.empty_like(array) for key, array in own.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import ConfigError
-from pipeline.shards.shard import Arrays
+from pipeline.storage.shard import Arrays
 
 _ALIGNMENT = 16
 
@@ -27,7 +27,7 @@ class Transfer:
             if key in self._transposed:
                 array = array.swapaxes(0, 1)
             # An array with no base was made for this batch. Any other is a view of something shared.
-            own = array.astype(self._dtypes.get(key, "int64"), order="C", copy=array.base is not None)
+            own = array.astype(self._dtypes[key], order="C", copy=array.base is not None)
             tensors[key] = torch.from_numpy(own)
         return (
             tensors if self.device.type == "cpu" else {key: tensor.to(self.device) for key, tensor in tensors.items()}
@@ -82,7 +82,7 @@ class StagedTransfer(Transfer):
         for key, start, stop, dtype, shape in sent.contents:
             narrow = sent.buffer[start:stop].view(getattr(torch, dtype)).view(shape)
             narrow = narrow.transpose(0, 1) if key in self._transposed else narrow
-            served = getattr(torch, self._dtypes.get(key, "int64"))
+            served = getattr(torch, self._dtypes[key])
             tensors[key] = torch.empty(narrow.shape, dtype=served, device=narrow.device).copy_(narrow)
         return tensors
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.fields import Char, Counted, Trained
 from pipeline.files import atomic_writer
 from pipeline.ragged import strings_of, to_arrow, utf8_of
 from pipeline.tokenization.characters import code_points
 from pipeline.tokenization.cuts import WordCuts
 from pipeline.tokenization.normalizing import normalized
+from pipeline.tokenization.settings import Char, Counted, Trained
 from pipeline.tokenization.words import words_of
 
 SCHEMA = pa.schema([("token", pa.large_string()), ("count", pa.int64())])

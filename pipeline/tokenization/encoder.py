@@ -106,7 +106,7 @@ class Encoder:
                 tally.fallbacks[f"This tokenizer runs on a slower path than {kind.name}, as {loaded}."] = None
             elif loaded:
                 yield loaded
-        if self.kinds == ENGINES and self.spec.model != "SentencePiece" and not any(self._loaded.values()):
+        if set(self.kinds) >= set(ENGINES) and self.spec.model != "SentencePiece" and not any(self._loaded.values()):
             tally.fallbacks["This tokenizer runs on the slow reference, as no engine knows its steps."] = None
 
     def _load(self, kind: type[Engine]) -> Engine | str | None:

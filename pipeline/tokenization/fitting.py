@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from pipeline.config.fields import Bpe, Char, Counted, Trained, Unigram, WordPiece
 from pipeline.errors import ConfigError, InputError
 from pipeline.ragged import to_arrow
 from pipeline.tokenization.counting import merged_counts, most_frequent
 from pipeline.tokenization.normalizing import normalizers_for
+from pipeline.tokenization.settings import Bpe, Char, Counted, Trained, Unigram, WordPiece
 from pipeline.tokenization.words import ESCAPE_SPECIALS
 
 TRAINING_BYTES = 32 << 20  # Subword trainers see a sample of at most this much text.

@@ -5,9 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-from pipeline.config.fields import Pretrained
 from pipeline.errors import InputError
 from pipeline.files import content_key, replacing, write_atomically
+from pipeline.tokenization.settings import Pretrained
 
 MODEL = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"

@@ -5,19 +5,21 @@ from typing import Any
 import msgspec
 from tokenizers import Regex, Tokenizer, decoders, models, processors
 
-from pipeline.config.fields import Bpe, Char, Fitted, Prose
-from pipeline.layout import BOS, EOS
+from pipeline.storage.layout import BOS, EOS
 from pipeline.tokenization.examination import steps
-from pipeline.tokenization.normalizing import normalizers_for
+from pipeline.tokenization.normalizing import Form, normalizers_for
+from pipeline.tokenization.settings import Bpe, Char, Fitted
 
 
-def tokenizer_of_field(fitted: bytes, settings: Fitted, field: Prose) -> bytes:
+def tokenizer_of_field(
+    fitted: bytes, settings: Fitted, *, lowercase: bool, form: Form | None, bos: bool, eos: bool, limit: int | None
+) -> bytes:
     saved: dict[str, Any] = msgspec.json.decode(fitted, type=dict[str, msgspec.Raw])
-    own = [step for each in normalizers_for(lowercase=field.lowercase, form=field.normalize) for step in steps(each)]
+    own = [step for each in normalizers_for(lowercase=lowercase, form=form) for step in steps(each)]
     normalizers = own + steps(msgspec.json.decode(saved["normalizer"]))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     reserved = settings.reserved_tokens()
-    saved |= _around_the_text(field) | {
+    saved |= _around_the_text(bos, eos, limit) | {
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
         "added_tokens": [{"id": reserved.index(token), "content": token} | flags for token in settings.special_tokens],
         "decoder": _decoder(msgspec.json.decode(saved["decoder"]), settings),
@@ -25,14 +27,14 @@ def tokenizer_of_field(fitted: bytes, settings: Fitted, field: Prose) -> bytes:
     return msgspec.json.encode(saved)
 
 
-def _around_the_text(field: Prose) -> dict[str, Any]:
+def _around_the_text(bos: bool, eos: bool, limit: int | None) -> dict[str, Any]:
     tokenizer = Tokenizer(models.WordLevel({}, unk_token="<unk>"))
-    if field.bos or field.eos:
-        single = ["<bos>"] * field.bos + ["$A"] + ["<eos>"] * field.eos
-        pair = single + ["$B:1"] + ["<eos>:1"] * field.eos
+    if bos or eos:
+        single = ["<bos>"] * bos + ["$A"] + ["<eos>"] * eos
+        pair = single + ["$B:1"] + ["<eos>:1"] * eos
         tokenizer.post_processor = processors.TemplateProcessing(single, pair, [("<bos>", BOS), ("<eos>", EOS)])
-    if field.max_length and field.overflow in (None, "truncate"):
-        tokenizer.enable_truncation(field.max_length)
+    if limit:
+        tokenizer.enable_truncation(limit)
     saved = msgspec.json.decode(tokenizer.to_str())
     return {key: saved[key] for key in ("post_processor", "truncation")}
 

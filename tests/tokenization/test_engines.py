@@ -254,7 +254,7 @@ def test_an_8_mb_row_with_an_odd_space_stays_under_1_gb(project, hub):
     fields = {"text": {"type": "text", "tokenizer": pretrained(hub(T5)), "max_length": 512}}
     project.configure(fields=fields, batching={"max_frames": 512}).snakemake()
     log = next(project.root.glob("results/.prepad/logs/tokens-*")).read_text()
-    assert 0 < int(log.split("peak memory ")[1].split()[0]) < 1000
+    assert 0 < int(log.split("peak memory was ")[1].split()[0]) < 1000
 
 
 def test_an_engine_that_fails_the_check_is_passed_over(tmp_path):

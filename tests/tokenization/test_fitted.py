@@ -107,9 +107,10 @@ def test_counts_that_spill_to_several_files_add_up(project, monkeypatch):
     project.build(project.write("train.txt", sentences(3000)))
     expected = project.tokenizer().get_vocab()
     monkeypatch.setattr("pipeline.tokenization.counting._MERGE_ROWS", 100)
-    for module in ("readers.streams", "build.part_rows"):
+    for module in ("sources.formats.streams", "sources.reading"):
         monkeypatch.setattr(f"pipeline.{module}.BLOCK_BYTES", 5000)
     project.build(project.write("train.txt", sentences(3000)[::-1]))
+    assert any(project.root.glob("results/.prepad/counts/*/counts-2.arrow"))
     assert project.tokenizer().get_vocab() == expected
 
 

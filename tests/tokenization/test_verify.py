@@ -39,7 +39,7 @@ def test_a_sound_dataset_passes_and_one_wrong_id_is_found_with_its_line(project,
 
 def test_a_sample_is_spread_over_a_file_that_was_cut_into_parts_and_all_rows_means_all(project, monkeypatch):
     monkeypatch.setattr("pipeline.inspection.retokenizing._SAMPLED_BYTES", 5000)
-    monkeypatch.setattr("pipeline.build.partition.CUT_FROM", 1000)
+    monkeypatch.setattr("pipeline.sources.partition.CUT_FROM", 1000)
     with_a_wrong_id(monkeypatch)
     assert project.build(project.write("train.txt", [*sentences(1500), "w0", "w1 odd w2"])).count("tokens") == 2
     assert 50 < int(project.cli("verify", "data").split("train: ")[1].split()[0]) < 200

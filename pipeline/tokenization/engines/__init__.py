@@ -6,4 +6,5 @@ from pipeline.tokenization.engines.tables import CharacterTable, WordTable
 from pipeline.tokenization.engines.unigram import UnigramSearch
 from pipeline.tokenization.engines.word_cache import WordCache
 
+__all__ = ["ENGINES", "Engine"]
 ENGINES: list[type[Engine]] = [Gigatoken, CharacterTable, WordTable, UnigramSearch, WordCache]

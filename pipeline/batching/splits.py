@@ -1,0 +1,136 @@
+"""Plan a split in memory, under any batching settings. The `plans` stage stores this, and `prepad plan` compares it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec.structs import replace
+
+from pipeline.batching.bounds import Bounds
+from pipeline.batching.packing import Packs, best_fit, concatenate
+from pipeline.batching.planner import Plan, make_plan, rounded_up
+from pipeline.config import Batching
+from pipeline.ragged import narrowed, offsets_of
+from pipeline.storage.layout import ArraySpec, Layout
+from pipeline.storage.manifest import SequenceStatistics
+from pipeline.storage.stored_plan import Details
+
+# A shard's rows are scattered over the tokens. To keep a writer's reads long and cached, a large split is dealt in
+# stripes into pools, and a batch takes its rows from one pool. Each pool still samples the whole corpus.
+POOL_BYTES = 256 << 20
+STRIPE_BYTES = 4 << 20
+LONG_ROW_BYTES = 32 << 10  # Such a row is a long read by itself.
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitPlan:
+    plan: Plan  # of examples, or of packed rows
+    packs: Packs | None
+    statistics: dict[str, SequenceStatistics]
+
+
+def field_columns(layout: Layout) -> dict[str, list[int]]:
+    """The columns of `shape_info` that belong to each sequence field."""
+    columns: dict[str, list[int]] = {}
+    for column, axis in enumerate(layout.planned_axes):
+        columns.setdefault(axis.field, []).append(column)
+    return columns
+
+
+def document_tokens(layout: Layout, details: Details) -> dict[str, np.ndarray]:
+    free = [axis.name for axis in layout.axes if not axis.planned]
+    return {
+        name.removesuffix(".tokens"): details.lengths[:, at] for at, name in enumerate(free) if name.endswith(".tokens")
+    }
+
+
+def row_bytes(spec: ArraySpec) -> int:
+    """For one step along all its axes."""
+    return np.dtype(spec.dtype).itemsize * math.prod(spec.tail)
+
+
+def _pools(shapes: np.ndarray, layout: Layout) -> np.ndarray | None:
+    columns, sizes = field_columns(layout), np.zeros(len(shapes), np.int64)
+    for spec in layout.sequences:
+        sizes += shapes[:, columns[spec.field]].prod(1, np.int64) * row_bytes(spec)
+    total = int(sizes.sum())
+    if total <= 2 * POOL_BYTES or total >= LONG_ROW_BYTES * len(shapes):
+        return None
+    np.cumsum(sizes, out=sizes)
+    sizes //= STRIPE_BYTES
+    sizes %= -(-total // POOL_BYTES)
+    return sizes.astype(np.int32)
+
+
+def plan_examples(
+    shapes: np.ndarray,
+    layout: Layout,
+    batching: Batching,
+    pad_to: Mapping[str, int | None],
+    excluded: np.ndarray,
+    tokens: Mapping[str, np.ndarray],
+) -> SplitPlan:
+    """`tokens` has each example's number of tokens for the fields where its shape does not tell, as for documents."""
+    columns = field_columns(layout)
+    pools = _pools(shapes, layout) if batching.sort else None
+    packs = None
+    if batching.pack:
+        packs, pools = _pack(shapes[:, 0], batching, excluded, pools)
+        padded, excluded = np.full((len(packs), 1), batching.pack.length, np.int32), excluded[:0]
+        batching = batching if batching.max_frames else replace(batching, batch_size=batching.batch_size or 1)
+    else:
+        padded = shapes
+        if batching.pad_to_multiple > 1 or any(pad_to.values()):
+            padded = shapes.copy()
+            for column, axis in enumerate(layout.planned_axes):
+                if axis.rounded:
+                    padded[:, column] = pad_to.get(axis.field) or rounded_up(
+                        shapes[:, column], batching.pad_to_multiple
+                    )
+    bounds = Bounds(batching, list(columns.values()))
+    # The order of the fields in the config must not change the batches. Only max_joint is defined by it.
+    ordered = [columns[name] for name in (columns if batching.max_joint else sorted(columns))]
+    order = [column for own in ordered for column in own]
+    own_bounds = Bounds(batching, [list(map(order.index, own)) for own in ordered])
+    plan = make_plan(padded if order == sorted(order) else padded[:, order], own_bounds, pools, excluded)
+    plan = dataclasses.replace(plan, widths=plan.widths[:, np.argsort(order)])
+    statistics = {}
+    for (name, own), areas in zip(columns.items(), bounds.areas(plan.widths), strict=True):
+        lengths = tokens[name] if name in tokens else shapes[:, own[-1]]
+        count = int(packs.segments[:, 2].sum() if packs else lengths[plan.batches.values].sum(dtype=np.int64))
+        places = plan.heights * areas
+        total, longest = int(places.sum()), int(shapes[:, own[-1]].max(initial=0))
+        statistics[name] = SequenceStatistics(
+            count, total, 1 - count / total if total else 0.0, longest, int(places.max(initial=0))
+        )
+    return SplitPlan(plan, packs, statistics)
+
+
+def _pack(
+    lengths: np.ndarray, batching: Batching, excluded: np.ndarray, pools: np.ndarray | None
+) -> tuple[Packs, np.ndarray | None]:
+    assert batching.pack is not None
+    lengths = lengths.copy()
+    lengths[excluded] = 0
+    if batching.pack.mode == "concat":
+        packs = concatenate(lengths, batching.pack.length)
+    elif pools is None:
+        packs = best_fit(lengths, batching.pack.length, batching.seed)
+    else:
+        segments, counts = [], []
+        for examples in np.split(np.argsort(pools, kind="stable"), np.cumsum(np.bincount(pools))[:-1]):
+            own = best_fit(lengths[examples], batching.pack.length, batching.seed)
+            segments.append(np.column_stack([narrowed(examples)[own.segments[:, 0]], own.segments[:, 1:]]))
+            counts.append(np.diff(own.offsets))
+        packs = Packs(np.concatenate(segments), offsets_of(np.concatenate(counts)))
+    return packs, None if pools is None else pools[packs.segments[packs.offsets[:-1], 0]]
+
+
+def batch_bytes(layout: Layout, heights: np.ndarray, widths: np.ndarray, mask_bytes: float) -> np.ndarray:
+    """About what each batch takes in a shard. `widths` has a column for each of the layout's axes."""
+    sizes = np.zeros(len(heights))
+    for spec in layout.arrays:
+        places = heights * widths[:, layout.axis_numbers(spec)].prod(1, np.int64)
+        sizes += places * (row_bytes(spec) + mask_bytes * bool(spec.mask)) + 2 * heights * bool(spec.lengths)
+    return sizes

@@ -1,0 +1,280 @@
+"""All of a dataset's fields together: their types, the rules between them, and rows in, examples out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from pipeline.config import Dataset
+from pipeline.config.parsing import error_at, parse
+from pipeline.config.rules import batching_problems
+from pipeline.config.settings import Problem
+from pipeline.errors import PrepadError, quoted, suggestion
+from pipeline.fields.base import Context, Encoded, Field
+from pipeline.fields.sequence import SequenceField
+from pipeline.fields.tokenized import TokenizedField
+from pipeline.ragged import Ragged, renumbered
+from pipeline.sources.rows import Rejection, Rows, Wanted
+from pipeline.storage.layout import Layout
+from pipeline.user_code import UserCode
+
+# Each type's module and class. Named rather than imported, so that a build loads only the libraries it needs.
+TYPES = {
+    "text": "text.Text",
+    "label": "label.Label",
+    "multilabel": "label.Multilabel",
+    "number": "number.Number",
+    "tags": "tags.Tags",
+    "document": "document.Document",
+    "audio": "audio.Audio",
+    "array": "array.Array",
+    "chat": "chat.Chat",
+}
+
+
+def field_class(type_name: Any, root: Path, path: str = "type") -> type[Field]:
+    """The class of a built-in type, or of a user's `module:Class`."""
+    if isinstance(type_name, str) and ":" in type_name:
+        try:
+            kind: type[Field] = UserCode(type_name, root).load(Field)
+        except PrepadError as error:
+            raise error_at(path, str(error)) from None
+        return kind
+    if str(type_name) not in TYPES:
+        problem = "this key is required." if type_name is None else f"{quoted(type_name)} is not valid here."
+        raise error_at(path, f"{problem} {suggestion(type_name, TYPES, 'Valid values')} Your own is module:Class.")
+    module, name = TYPES[type_name].split(".")
+    kind = getattr(import_module(f"pipeline.fields.{module}"), name)
+    return kind
+
+
+@dataclass
+class Examples:
+    """What a block of rows has become, with an account of every row that is not kept."""
+
+    arrays: dict[str, Ragged]
+    pieces: np.ndarray  # by example: which piece of the part it is from,
+    lines: np.ndarray  # its line there,
+    supervised: np.ndarray  # its tokens that carry loss,
+    opens_row: np.ndarray  # whether it is its row's first window,
+    lengths: list[np.ndarray]  # and its length on each of the layout's axes
+    rows_kept: int
+    rows_truncated: int
+    bad: list[Rejection]
+    left_out: list[Rejection]
+    present: list[str]  # the fields that some row has a value for
+    classes: dict[str, list[str]]
+    tails: dict[str, tuple[int, ...]]
+    sums: dict[str, np.ndarray]
+
+
+class Fields(dict[str, Field]):
+    """A dataset's fields by name. Only encoding needs `encoder_for` and `folders`; see `Context`."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        root: Path = Path(),
+        encoder_for: Callable[[str], Any] | None = None,
+        folders: Sequence[Path] = (),
+        may_run: Callable[[str], bool] | None = None,
+    ) -> None:
+        """A user's type with a file that `may_run` refuses is replaced by a plain `Field`, which can only be shown."""
+        self._dataset, self._root, context = dataset, root, Context(dataset, root, self, folders, encoder_for)
+        for name, given in dataset.fields.items():
+            if may_run and given["type"] not in TYPES and not _may_run(given["type"], root, may_run):
+                self[name] = Field(name, Field.Settings(), context)
+                continue
+            kind = field_class(given.get("type"), root, f"fields.{name}.type")
+            settings = {key: value for key, value in given.items() if key != "type"}
+            self[name] = kind(name, parse(settings, kind.Settings, f"fields.{name}"), context)
+        self.sequences = {name: field for name, field in self.items() if isinstance(field, SequenceField)}
+        self.tokenized = {name: field for name, field in self.items() if isinstance(field, TokenizedField)}
+
+    def checked(self) -> Dataset:
+        """The dataset, with every setting of every field spelled out. The result is its own checked form."""
+        for path, problem in self._problems():
+            raise error_at(path, problem)
+        for field in self.values():
+            field.settings = field.resolved()
+        for path, problem in self._key_problems():
+            raise error_at(path, problem)
+        spelled_out = {
+            name: {"type": given["type"]} | msgspec.to_builtins(self[name].settings)
+            for name, given in self._dataset.fields.items()
+        }
+        return replace(self._dataset, fields=spelled_out)
+
+    def _problems(self) -> Iterator[Problem]:
+        dataset, sequences = self._dataset, self.sequences.values()
+        for name, field in self.items():
+            yield from ((f"fields.{name}{path}", problem) for path, problem in field.check())
+        learns = dataset.holdout or any(field.needs_train for field in self.values())
+        if learns and len(dataset.splits) > 1 and "train" not in dataset.splits:
+            yield "splits", "vocabularies, classes and holdouts come from the split named `train`. Give one that name."
+        if all(field.settings.optional for field in sequences):
+            yield "fields", "give at least one text, document, chat, audio or array field that is not optional."
+        if sum(field.settings.overflow == "window" for field in sequences) > 1:
+            yield "fields", "only one field may have overflow: window."
+        yield from (
+            (f"batching{path}", problem) for path, problem in batching_problems(dataset.batching, len(sequences))
+        )
+        if dataset.batching.pack and (len(self) > 1 or not all(field.can_be_packed for field in sequences)):
+            yield "batching.pack", "packing needs exactly one field: chat, or text that is not a pair."
+
+    def _key_problems(self) -> Iterator[Problem]:
+        rename, layout = self._dataset.rename, _joined([field.outputs() for field in self.values()])
+        keys = [each.key for each in layout.with_rows("int64", packed=bool(self._dataset.batching.pack)).outputs]
+        for key in rename:
+            if key not in keys:
+                yield f"rename.{key}", f"no batch has this key. {suggestion(key, keys, 'Batch keys')}"
+        hidden = [spec.key for spec in layout.arrays if not spec.served]
+        for path, served in (("fields", keys + hidden), ("rename", [rename.get(key, key) for key in keys])):
+            for key, count in Counter(served).items():
+                if count > 1:
+                    yield path, f"two things would be served as {key!r}. Give one of them another name."
+
+    def input_files(self, name: str) -> list[str]:
+        """The files that decide what a field does, its own source included."""
+        type_name = self._dataset.fields[name]["type"]
+        return [*([] if type_name in TYPES else UserCode(type_name, self._root).files()), *self[name].input_files()]
+
+    def for_ids_alone(self) -> Dataset:
+        """The dataset without the fields that have no bearing on any ids. Sound files would be slow to read."""
+        kept = {
+            name: given for name, given in self._dataset.fields.items() if name in self.tokenized or self[name].words_of
+        }
+        return replace(self._dataset, fields=kept)
+
+    @property
+    def cost(self) -> int:
+        """About how many times longer than plain text a row's bytes take. Python's work cannot be shared by threads."""
+        holds_the_gil = self._dataset.transform or any(field.holds_the_gil for field in self.values())
+        return 8 if holds_the_gil and not any(field.names_files for field in self.values()) else 1
+
+    @property
+    def wanted(self) -> Wanted:
+        fields = self.values()
+        required = dict.fromkeys(column for field in fields if not field.settings.optional for column in field.columns)
+        used = dict.fromkeys(column for field in fields for column in (*field.columns, *field.side_columns))
+        return Wanted(tuple(required), tuple(column for column in used if column not in required))
+
+    @property
+    def hashed_columns(self) -> list[str]:
+        """Those that decide on which side of a holdout a row falls."""
+        return [column for name in sorted(self.sequences) for column in self[name].columns]
+
+    @property
+    def tokenizer_users(self) -> dict[str, list[TokenizedField]]:
+        """For each field that defines a tokenizer, the fields that use it."""
+        fields = sorted(self.tokenized.values(), key=lambda field: field.name)
+        return {owner.owner: [field for field in fields if field.owner == owner.owner] for owner in fields}
+
+    @cached_property
+    def layout(self) -> Layout:
+        return _joined([field.prepared_outputs() for field in self.values()])
+
+    def encode(self, rows: Rows) -> Examples:
+        done: dict[str, Encoded] = {}
+        for field in sorted(self.values(), key=lambda field: field.order):
+            done[field.name] = field.encode(rows, done)
+        done = {name: done[name] for name in self}
+        self._leave_out_empty_rows(done)
+        bad: dict[int, str] = {}
+        left_out: dict[int, str] = {}
+        for encoded in reversed(done.values()):  # A row's first reason counts.
+            bad |= encoded.bad
+            left_out |= encoded.left_out
+        kept = np.ones(len(rows), bool)
+        kept[[*bad, *left_out]] = False
+        windows = next((encoded.windows for encoded in done.values() if encoded.windows is not None), None)
+        chosen = np.flatnonzero(kept if windows is None else kept[windows])
+        origins = chosen if windows is None else windows[chosen]
+
+        arrays: dict[str, Ragged] = {}
+        axes: dict[str, np.ndarray] = {}
+        supervised: dict[str, np.ndarray] = {}
+        classes: dict[str, list[str]] = {}
+        for name, encoded in done.items():
+            pick = origins if encoded.windows is None else chosen
+            whole = kept.all() and (windows is None or encoded.windows is not None)
+            arrays |= {key: ragged if whole else ragged.take(pick) for key, ragged in encoded.arrays.items()}
+            axes |= {axis: lengths[pick] for axis, lengths in encoded.axes.items()}
+            if encoded.supervised is not None:
+                supervised[name] = encoded.supervised[pick]
+            if encoded.classes is not None:
+                arrays[name], classes[name] = _with_used_classes(arrays[name], encoded)
+        tails = {name: encoded.tail for name, encoded in done.items() if encoded.tail is not None}
+        truncated = [encoded.truncated & kept for encoded in done.values() if encoded.truncated is not None]
+        sums = {name: field.sums(arrays, tails.get(name)) for name, field in self.items()}
+        return Examples(
+            arrays={
+                spec.key: arrays[spec.key].with_values(arrays[spec.key].values.astype(spec.dtype, copy=False))
+                for spec in self.layout.arrays
+            },
+            pieces=rows.sources[origins],
+            lines=rows.lines[origins],
+            supervised=self._supervised(supervised, arrays, tails),
+            opens_row=np.diff(origins, prepend=-1) > 0,
+            lengths=[axes[axis.name] for axis in self.layout.axes],
+            rows_kept=int(kept.sum()),
+            rows_truncated=int(np.logical_or.reduce(truncated).sum()),
+            bad=rows.bad + rows.rejections(bad),
+            left_out=rows.rejections({row: reason for row, reason in left_out.items() if row not in bad}),
+            present=[name for name, encoded in done.items() if len(encoded.missing) < len(rows)],
+            classes=classes,
+            tails=tails,
+            sums={name: own for name, own in sums.items() if own is not None},
+        )
+
+    def _leave_out_empty_rows(self, done: dict[str, Encoded]) -> None:
+        """A row goes if one of its inputs is empty, or if every sequence in it is."""
+        is_hollow = np.logical_and.reduce([np.asarray(done[name].empty) for name in self.sequences])
+        for name, field in self.sequences.items():
+            if not field.settings.optional:
+                reason = f"{name} has no tokens" if done[name].tail is None else f"{name} has no frames"
+                done[name].leave_out(is_hollow if field.is_target else done[name].empty, reason)
+
+    def _supervised(
+        self, counts: dict[str, np.ndarray], arrays: dict[str, Ragged], tails: dict[str, tuple[int, ...]]
+    ) -> np.ndarray:
+        if self.layout.targets:
+            return np.asarray(np.sum([counts[targets.field] for targets in self.layout.all_targets], 0))
+        if counts:
+            return np.asarray(np.max(list(counts.values()), 0))
+        last = self.layout.sequences[-1]  # With no labels or tags, it is the likeliest target, as under CTC.
+        return arrays[last.key].lengths // int(np.prod(tails.get(last.field, last.tail)))
+
+
+def _may_run(type_name: str, root: Path, may_run: Callable[[str], bool]) -> bool:
+    try:
+        return all(map(may_run, UserCode(type_name, root).files()))
+    except PrepadError:  # It is not at hand.
+        return False
+
+
+def _joined(layouts: list[Layout]) -> Layout:
+    targets = [each for layout in layouts for each in layout.all_targets]
+    if len(targets) > 1:
+        targets = [replace(each, prefix=f"{each.field}_") for each in targets]
+    arrays = [spec for layout in layouts for spec in layout.arrays]
+    return Layout.joined(arrays, [axis for layout in layouts for axis in layout.axes], targets)
+
+
+def _with_used_classes(codes: Ragged, encoded: Encoded) -> tuple[Ragged, list[str]]:
+    """A row that is left out must not add a class."""
+    names = encoded.classes or []
+    used = np.bincount(codes.values[codes.values >= 0], minlength=len(names)) > 0
+    for number, implied in enumerate(encoded.implied_classes):
+        used[implied] |= used[number]
+    if used.all():
+        return codes, names
+    return codes.with_values(renumbered(codes.values, (np.cumsum(used) - 1).tolist())), list(compress(names, used))

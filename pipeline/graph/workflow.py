@@ -1,0 +1,115 @@
+"""What the rules in workflow/ call: a `Build` whose tasks Snakemake runs as jobs."""
+
+import atexit
+import gc
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import PrepadError, printable
+from pipeline.graph.snakemake_adapter import JobFailed, hide_tracebacks_of_failed_jobs, invocation_of, lift_rate_limit
+from pipeline.graph.workers import Workers
+
+if TYPE_CHECKING:
+    from pipeline.stages.base import Stage
+    from pipeline.stages.task import Task
+
+# `prepad build` puts its config's path and options here, as JSON. Snakemake would parse a --configfile by itself.
+REQUEST = "PREPAD_BUILD_REQUEST"
+closing_words: list[str] = []  # They are printed as the process ends, after Snakemake's own.
+atexit.register(lambda: sys.stderr.writelines(f"{each}\n" for each in dict.fromkeys(closing_words)))
+
+
+class Workflow:
+    def __init__(self, workflow: Any, module_config: dict[str, Any]) -> None:
+        self._workflow, self._invocation = workflow, (invocation := invocation_of(workflow))
+        self._request, self._running = json.loads(os.environ.get(REQUEST, "{}")), ExitStack()
+        self._workers = Workers(invocation.cores if invocation.is_main and invocation.is_local else 1)
+        runs_jobs = invocation.is_main and not (invocation.is_dry or invocation.is_module)
+        if runs_jobs:
+            self._workers.keep_one_ready()
+        from pipeline.graph.build import Build, checked_config, load_config  # while that worker starts
+
+        hide_tracebacks_of_failed_jobs()
+        try:
+            # Not with `configfile:`, which would merge config.yaml into a user's --configfile.
+            files = self._request.get("files") or invocation.config_files or ["config.yaml"]
+            options = {"overrides": invocation.overrides, "only": self._request.get("only", ())}
+            self.build = Build(
+                checked_config(module_config) if invocation.is_module else load_config(*files, **options)
+            )
+            self._may_write = invocation.is_main and self.build.lock(wait=not invocation.is_dry)
+            self._stages: dict[str, dict[str, Stage]] = {}
+            self._plan(list(self.build.config.datasets))
+            if runs_jobs and not any(self.build.pending.values()):
+                self.end(succeeded=True)
+        except (PrepadError, OSError) as error:
+            self._workers.stop()
+            closing_words.append(f"Error: {printable(str(error))}")
+            sys.exit(1)
+        self.stages = {name: stage for own in self._stages.values() for name, stage in own.items()}
+
+    def _plan(self, names: list[str]) -> None:
+        from pipeline.graph.planning import stages_of
+
+        self.build.plan(names)
+        if self._may_write:
+            self.build.prepare(names)
+        self._stages |= {name: stages_of(self.build.workspaces[name]) for name in names}
+
+    def waiting_for(self, name: str) -> list["Task"]:
+        """The listings that must be made before a dataset's other tasks are known."""
+        graph = self.build.workspaces[name].graph
+        return [] if graph.is_complete else graph.tasks
+
+    def published(self, name: str) -> Path:
+        """The folder of a dataset's last task, whose key is new whenever the dataset is."""
+        if self.waiting_for(name):
+            self.attempt(lambda: self._plan([name]))
+        return self.build.artifacts.path(self.build.workspaces[name].graph.tasks[-1].folder)
+
+    def job(self, folder: str) -> tuple["Stage", "Task"]:
+        workspace, task = self.build.task_of(folder)
+        return self._stages[workspace.graph.name][task.stage], task
+
+    def input_receipts(self, task: "Task") -> list[str]:
+        """The receipts that a task depends on.
+
+        A finished task omits inputs that have since been pruned. Snakemake would otherwise rebuild them, and then it.
+        """
+        own, *needed = (self.build.artifacts.receipt_path(folder) for folder in (task.folder, *task.needs))
+        is_finished = own.exists()
+        return [str(path) for path in needed if not is_finished or path.exists()]
+
+    def threads(self, stage: "Stage", task: "Task") -> int:
+        return stage.threads(task, self._invocation.cores)
+
+    def run(self, folder: str, threads: int) -> None:
+        self.attempt(lambda: self._workers.run(*self.build.task_of(folder), threads))
+
+    def attempt(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except PrepadError as error:
+            closing_words.append(f"Error: {printable(str(error))}")
+            raise JobFailed from None
+
+    def start(self) -> None:
+        from pipeline.graph.build import log_path
+        from pipeline.graph.progress import Progress
+
+        for _, task in self.build.pending_tasks():
+            log_path(self.build.artifacts.results, task.folder).unlink(missing_ok=True)
+        if self._invocation.is_local:
+            lift_rate_limit(self._workflow)
+        self._running.enter_context(Progress(self.build, sys.__stderr__ if self._request.get("progress") else None))
+
+    def end(self, *, succeeded: bool) -> None:
+        gc.freeze()  # Python would spend 0.4 s collecting the objects of Snakemake as it exits.
+        self._running.close()
+        self._workers.stop()
+        closing_words.extend([self.build.finish()] if succeeded else self.build.failures())

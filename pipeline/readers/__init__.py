@@ -1,1 +1,0 @@
-"""Files to columns, with each row's file and line."""

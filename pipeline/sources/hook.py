@@ -1,0 +1,52 @@
+"""`transform: file.py:function`, the user's own step between reading and tokenizing."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError, quoted
+from pipeline.sources.rows import ABSENT, Rejection, Rows, Wanted, as_list, rows_from_records
+from pipeline.user_code import UserCode, failure_in
+
+ROW_KEY = "_row"  # How a returned record is traced to its file and line.
+
+
+class Hook:
+    def __init__(self, reference: str, root: Path) -> None:
+        self.name, self._root, self._code = reference, root, UserCode(reference, root)
+        self._function = self._code.load()
+
+    def __call__(self, rows: Rows, wanted: Wanted) -> tuple[Rows, list[Rejection]]:
+        """The rows that come back, and those that the hook filtered out."""
+        names = [*rows.columns, ROW_KEY]
+        values = zip(*map(as_list, rows.columns.values()), range(len(rows)), strict=True)
+        records = [{key: value for key, value in zip(names, row, strict=True) if value is not ABSENT} for row in values]
+        try:
+            result = self._function(records) if records else []
+            returned = None if result is None or isinstance(result, dict | str) else list(result)
+        except Exception as error:
+            raise failure_in(self._code.files(), self._root, error) or InputError(f"{self.name}: {error}") from None
+        if returned is None or not all(record is None or isinstance(record, dict) for record in returned):
+            raise InputError(f"{self.name} must return a list of records, each a dict or None, not {quoted(result)}.")
+        kept = dict(sorted(self._traced(returned, len(rows)).items()))
+        order = np.array(list(kept), np.int64)
+        # Row numbers stand in for lines, to be looked up afterwards.
+        picked = rows_from_records(list(kept.values()), order, wanted)
+        bad = rows.bad + rows.rejections({bad.line: f"after {self.name}, {bad.reason}" for bad in picked.bad})
+        dropped = {row: "the transform filtered it out" for row in range(len(rows)) if row not in kept}
+        return Rows(picked.columns, rows.lines[picked.lines], bad, rows.sources[picked.lines]), rows.rejections(dropped)
+
+    def _traced(self, returned: list[Any], count: int) -> dict[int, dict[str, Any]]:
+        kept: dict[int, dict[str, Any]] = {}
+        for position, record in enumerate(returned):
+            if record is None:
+                continue
+            row = record.get(ROW_KEY, position if len(returned) == count else None)
+            if not isinstance(row, int) or not 0 <= row < count or row in kept:
+                raise InputError(
+                    f"{self.name} returned records that cannot be traced to their lines.\nReturn at most one record "
+                    f"for each that came in: keep its {ROW_KEY!r} key, or keep the order, with None for a dropped one."
+                )
+            kept[row] = record
+        return kept

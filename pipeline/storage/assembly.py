@@ -1,0 +1,89 @@
+"""Tokens and a plan in, padded batches out. Shard writers and the lazy loader both come here."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.files import DigestingWriter, StoredFile, atomic_writer
+from pipeline.ragged import Ragged, narrowest_integer, positions_within
+from pipeline.storage.layout import ArraySpec, Layout
+from pipeline.storage.padding import Scattered, mask_of, pad
+from pipeline.storage.shard import Column, Shard, write_shard
+from pipeline.storage.stored_plan import StoredPlan
+from pipeline.storage.token_store import TokenStore
+
+
+class Assembler:
+    """Pads any range of a split's batches."""
+
+    def __init__(self, layout: Layout, plan: StoredPlan, tokens: TokenStore) -> None:
+        self._layout, self._plan, self._tokens = layout, plan, tokens
+        index = plan.index
+        self._shapes = [
+            np.column_stack([index.heights, index.widths[:, layout.axis_numbers(s)]]) for s in layout.arrays
+        ]
+        self._length_type = narrowest_integer(0, int(index.widths.max(initial=0)))
+
+    def shard(self, start: int, stop: int, *, masks: bool = True, members: np.ndarray | None = None) -> Shard:
+        """Batches `start` to `stop`, with the plan's own members or with others of the same shapes."""
+        index, planned = self._plan.index, self._plan.members
+        if members is None:
+            members = planned.values[planned.offsets[start] : planned.offsets[stop]]
+        members = members.astype(np.int64)
+        heights, filled = index.heights[start:stop], index.filled[start:stop]
+        is_real = None if len(members) == heights.sum() else positions_within(heights) < np.repeat(filled, heights)
+        shard: Shard = {}
+        for spec, all_shapes in zip(self._layout.arrays, self._shapes, strict=True):
+            rows, shapes = self._gather(spec, members), all_shapes[start:stop]
+            if is_real is not None:
+                starts, lengths = np.zeros((2, len(is_real)), np.int64)
+                starts[is_real], lengths[is_real] = rows.starts, rows.lengths
+                rows = Scattered(rows.blocks, starts, lengths)
+            self._pad(spec, rows, shapes, shard)
+            if spec.mask and masks:
+                sizes, widths = shard[str(spec.lengths)], shapes[:, -1].tolist()
+                made = [mask_of(sizes[batch], width, left=spec.left).ravel() for batch, width in enumerate(widths)]
+                shard[spec.mask] = Column(np.concatenate(made), shapes)
+        return shard
+
+    def write(self, start: int, stop: int, path: Path) -> StoredFile:
+        """Those batches as a shard file, in the format of its ending."""
+        with atomic_writer(path) as file:
+            write_shard(self.shard(start, stop), writer := DigestingWriter(file), path.suffix[1:])
+        return writer.described(path.name)
+
+    def _gather(self, spec: ArraySpec, members: np.ndarray) -> Scattered:
+        if not self._layout.packed and spec.key == "row":
+            return Scattered([members], np.arange(len(members)), np.ones(len(members), np.int64))
+        if not self._layout.packed:
+            return self._tokens.gather(spec.key, members)
+        packs = self._plan.packs.take(members)
+        examples, starts, lengths = packs.values.astype(np.int64).T
+        if spec.key in ("row", "segment_lengths"):
+            return Scattered.of(packs.with_values(examples if spec.key == "row" else lengths))
+        return Scattered.of(self._tokens.gather(spec.key, examples, starts, lengths).in_order().merged(packs.offsets))
+
+    def _pad(self, spec: ArraySpec, rows: Scattered, shapes: np.ndarray, shard: Shard) -> None:
+        item = math.prod(spec.tail)
+        full_shapes = np.column_stack([shapes, np.tile(spec.tail, (len(shapes), 1))]) if spec.tail else shapes
+        if spec.meaning == "multi_hot":
+            hot = np.zeros((len(rows.lengths), item), spec.dtype)
+            hot[np.repeat(np.arange(len(hot)), rows.lengths), rows.in_order().values] = 1
+            shard[spec.key] = Column(hot.ravel(), full_shapes)
+            return
+        if spec.meaning == "position" and self._pads_left(spec.field):
+            heights, widths = shard[f"{spec.field}_ids"].shapes.T
+            gaps, positions = np.repeat(widths, heights) - shard[f"{spec.field}_lengths"].values, rows.in_order()
+            rows = Scattered.of(positions.with_values(positions.values + np.repeat(gaps, rows.lengths)))
+        if len(spec.axes) == 2:  # A document's sentences are padded as rows.
+            rows = Scattered.of(Ragged.from_lengths(rows.in_order().values, shard[str(spec.lengths)].values))
+        elif spec.lengths:
+            shard[spec.lengths] = Column((rows.lengths // item).astype(self._length_type), shapes[:, :1])
+        widths = (
+            np.repeat(shapes[:, -1] * item, shapes[:, :-1].prod(1)) if spec.axes else np.full(len(rows.starts), item)
+        )
+        shard[spec.key] = Column(pad(rows, widths, spec.pad, spec.dtype, left=spec.left), full_shapes)
+
+    def _pads_left(self, field: str) -> bool:
+        return any(spec.left for spec in self._layout.sequences if spec.field == field)
