@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from threadpoolctl import threadpool_limits
 
 from pipeline.errors import ConfigError, DatasetError
 from pipeline.graph.build import Build, checked_config, load_config, run_logged
@@ -65,11 +66,12 @@ def usable_threads() -> int:
 
 @contextmanager
 def own_threads_only() -> Iterator[None]:
-    """Keep `tokenizers` from starting its own threads, after which it would warn in each forked DataLoader worker."""
+    """Keep libraries from starting threads. BLAS would round in another way, and `tokenizers` would warn on a fork."""
     is_set = "TOKENIZERS_PARALLELISM" in os.environ
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
-        yield
+        with threadpool_limits(1, "blas"):
+            yield
     finally:
         if not is_set:
             os.environ.pop("TOKENIZERS_PARALLELISM", None)
