@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,32 @@ def gather_spans(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) ->
             gathered[at : at + len(piece)] = piece
             at += len(piece)
     return gathered.view(values.dtype).reshape(total, *values.shape[1:])
+
+
+def copy_spans(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
+) -> None:
+    """`target[place:place + length] = source[start:start + length]` for every span. Both arrays are flat.
+
+    Sorted batches hold few lengths, and the spans of one length are items of one size, which NumPy copies together.
+    """
+
+    def items(values: np.ndarray, length: int, step: int) -> np.ndarray:
+        count = (len(values) - length) // step + 1
+        return np.ndarray(count, f"V{length * values.itemsize}", values, strides=(step * values.itemsize,))
+
+    source, order = np.ascontiguousarray(source), np.argsort(narrowed(lengths), kind="stable")
+    starts, lengths, places = starts[order], lengths[order], places[order]
+    runs = run_offsets(lengths)
+    is_alone = np.repeat(np.diff(runs) < 16, np.diff(runs))
+    for start, length, place in zip(*(each[is_alone].tolist() for each in (starts, lengths, places)), strict=True):
+        target[place : place + length] = source[start : start + length]
+    for first, stop in pairwise(runs.tolist()):
+        if stop - first >= 16 and (length := int(lengths[first])):
+            step = _PIECE_BYTES // (length * source.itemsize) + 1
+            for some in (slice(at, min(at + step, stop)) for at in range(first, stop, step)):
+                taken = items(source, length, 1)[starts[some]].view(source.dtype).astype(target.dtype, copy=False)
+                items(target, length, 1)[places[some]] = items(taken, length, length)
 
 
 @cache

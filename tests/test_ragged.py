@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipeline.ragged import Ragged, gather_spans
+from pipeline.ragged import Ragged, copy_spans, gather_spans
 from pipeline.tokenization.engines.string_table import ABSENT, StringTable
 
 
@@ -41,3 +41,16 @@ def test_a_string_table_finds_what_a_dict_finds(seed):
         table.add(pa.array(new, pa.large_string()))
         known |= {text: number for number, text in enumerate(new, len(known))}
     assert len(table) == len(known)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_copying_spans_equals_a_loop(seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(0, (2, 9, 400)[seed % 3], (0, 10, 3000, 40_000)[seed % 4])
+    source, starts = rng.integers(0, 60_000, 5000).astype(np.int32), rng.integers(0, 5001 - lengths)
+    places = np.cumsum(lengths + 1) - lengths
+    target, expected = np.zeros((2, lengths.sum() + len(lengths)), (np.int32, np.uint16)[seed % 2])
+    copy_spans(source, starts, lengths, target, places)
+    for start, length, place in zip(starts, lengths, places, strict=True):
+        expected[place : place + length] = source[start : start + length]
+    assert np.array_equal(target, expected)

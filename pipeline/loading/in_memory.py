@@ -55,7 +55,7 @@ def pad_batch(
     flat_rows = Scattered.of(Ragged.from_lengths(values.ravel(), lengths * item))
     flat = pad(flat_rows, np.full(len(rows), width * item), pad_value, values.dtype, left=pad_side == "left")
     arrays = (
-        flat.reshape(len(rows), width, *values.shape[1:]).copy(),
+        flat.reshape(len(rows), width, *values.shape[1:]),
         mask_of(lengths, width, left=pad_side == "left"),
         lengths,
     )

@@ -124,7 +124,7 @@ class Plans(SplitStage):
             for start in range(0, len(examples), _SEGMENTS_AT_ONCE):
                 some = slice(start, start + _SEGMENTS_AT_ONCE)
                 gathered = store.gather(flags, examples[some], starts[some] + 1, lengths[some] - 1)
-                supervised[some] = gathered.in_order().row_sums()
+                supervised[some] = gathered.in_order("uint8").row_sums()
         elif flags:
             supervised = by_example[examples]
         return np.stack([Ragged(counts, packs.offsets).row_sums() for counts in (starts == 0, supervised)], 1)

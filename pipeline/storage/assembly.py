@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.files import DigestingWriter, StoredFile, atomic_writer
-from pipeline.ragged import Ragged, narrowest_integer, positions_within
+from pipeline.ragged import Ragged, narrowest_integer, offsets_of, positions_within
 from pipeline.storage.layout import ArraySpec, Layout
 from pipeline.storage.padding import Scattered, mask_of, pad
 from pipeline.storage.shard import Column, Shard, write_shard
@@ -37,9 +37,7 @@ class Assembler:
         for spec, all_shapes in zip(self._layout.arrays, self._shapes, strict=True):
             rows, shapes = self._gather(spec, members), all_shapes[start:stop]
             if is_real is not None:
-                starts, lengths = np.zeros((2, len(is_real)), np.int64)
-                starts[is_real], lengths[is_real] = rows.starts, rows.lengths
-                rows = Scattered(rows.blocks, starts, lengths)
+                rows = rows._replace(groups=rows.groups[offsets_of(is_real)])
             self._pad(spec, rows, shapes, shard)
             if spec.mask and masks:
                 sizes, widths = shard[str(spec.lengths)], shapes[:, -1].tolist()
@@ -55,34 +53,32 @@ class Assembler:
 
     def _gather(self, spec: ArraySpec, members: np.ndarray) -> Scattered:
         if not self._layout.packed and spec.key == "row":
-            return Scattered([members], np.arange(len(members)), np.ones(len(members), np.int64))
+            return Scattered.of(Ragged.one_each(members))
         if not self._layout.packed:
             return self._tokens.gather(spec.key, members)
         packs = self._plan.packs.take(members)
         examples, starts, lengths = packs.values.astype(np.int64).T
         if spec.key in ("row", "segment_lengths"):
             return Scattered.of(packs.with_values(examples if spec.key == "row" else lengths))
-        return Scattered.of(self._tokens.gather(spec.key, examples, starts, lengths).in_order().merged(packs.offsets))
+        return self._tokens.gather(spec.key, examples, starts, lengths)._replace(groups=packs.offsets)
 
     def _pad(self, spec: ArraySpec, rows: Scattered, shapes: np.ndarray, shard: Shard) -> None:
-        item = math.prod(spec.tail)
+        item, lengths = math.prod(spec.tail), rows.row_lengths
         full_shapes = np.column_stack([shapes, np.tile(spec.tail, (len(shapes), 1))]) if spec.tail else shapes
         if spec.meaning == "multi_hot":
-            hot = np.zeros((len(rows.lengths), item), spec.dtype)
-            hot[np.repeat(np.arange(len(hot)), rows.lengths), rows.in_order().values] = 1
+            hot = np.zeros((len(lengths), item), spec.dtype)
+            hot[np.repeat(np.arange(len(hot)), lengths), rows.in_order("int32").values] = 1
             shard[spec.key] = Column(hot.ravel(), full_shapes)
             return
         if spec.meaning == "position" and self._pads_left(spec.field):
             heights, widths = shard[f"{spec.field}_ids"].shapes.T
-            gaps, positions = np.repeat(widths, heights) - shard[f"{spec.field}_lengths"].values, rows.in_order()
-            rows = Scattered.of(positions.with_values(positions.values + np.repeat(gaps, rows.lengths)))
+            gaps, positions = np.repeat(widths, heights) - shard[f"{spec.field}_lengths"].values, rows.in_order("int32")
+            rows = Scattered.of(positions.with_values(positions.values + np.repeat(gaps, lengths)))
         if len(spec.axes) == 2:  # A document's sentences are padded as rows.
-            rows = Scattered.of(Ragged.from_lengths(rows.in_order().values, shard[str(spec.lengths)].values))
+            rows = Scattered.of(Ragged.from_lengths(rows.in_order(spec.dtype).values, shard[str(spec.lengths)].values))
         elif spec.lengths:
-            shard[spec.lengths] = Column((rows.lengths // item).astype(self._length_type), shapes[:, :1])
-        widths = (
-            np.repeat(shapes[:, -1] * item, shapes[:, :-1].prod(1)) if spec.axes else np.full(len(rows.starts), item)
-        )
+            shard[spec.lengths] = Column((lengths // item).astype(self._length_type), shapes[:, :1])
+        widths = np.repeat(shapes[:, -1] * item, shapes[:, :-1].prod(1)) if spec.axes else np.full(len(lengths), item)
         shard[spec.key] = Column(pad(rows, widths, spec.pad, spec.dtype, left=spec.left), full_shapes)
 
     def _pads_left(self, field: str) -> bool:

@@ -1,41 +1,43 @@
 """The padder. Ids, tags, features, documents and packed rows all go through `pad`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.ragged import Ragged, gather_spans
+from pipeline.ragged import Ragged, copy_spans, offsets_of
 
 
 class Scattered(NamedTuple):
-    """Rows that have not been copied into order yet, since padding will do that anyway."""
+    """Rows that still lie where they are stored, so that padding is the only copy. A row is one span or several."""
 
-    blocks: Sequence[np.ndarray]  # flat; `starts` count through them as if they were one
-    starts: np.ndarray
-    lengths: np.ndarray
+    lengths: np.ndarray  # of the spans
+    groups: np.ndarray  # the offsets that group the spans into rows
+    blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]  # flat values, the spans in them, and where they start
 
     @classmethod
     def of(cls, ragged: Ragged) -> "Scattered":
-        return cls([ragged.values], ragged.offsets[:-1], ragged.lengths)
+        numbers = np.arange(len(ragged) + 1)
+        return cls(ragged.lengths, numbers, [(ragged.values, numbers[:-1], ragged.offsets[:-1])])
 
-    def in_order(self) -> Ragged:
-        return Ragged.from_lengths(gather_spans(np.concatenate(self.blocks), self.starts, self.lengths), self.lengths)
+    @property
+    def row_lengths(self) -> np.ndarray:
+        return np.diff(offsets_of(self.lengths)[self.groups])
+
+    def in_order(self, dtype: str) -> Ragged:
+        return Ragged.from_lengths(pad(self, self.row_lengths, 0, dtype), self.row_lengths)
 
 
 def pad(rows: Scattered, widths: np.ndarray, filler: float, dtype: str | np.dtype, *, left: bool = False) -> np.ndarray:
     """Fill each row up to its own width. The result is flat."""
-    gaps = widths - rows.lengths
-    padding = np.full(int(gaps.max(initial=0)), filler, dtype)
-    pool = np.concatenate([*rows.blocks, padding], dtype=dtype, casting="unsafe")
-    if not len(padding) and widths.max(initial=0) == 1 == widths.min(initial=1):
-        return np.asarray(pool[rows.starts])
-    starts, counts = np.empty((2, len(gaps), 2), np.int64)
-    data, gap = (1, 0) if left else (0, 1)
-    starts[:, data], counts[:, data] = rows.starts, rows.lengths
-    starts[:, gap], counts[:, gap] = len(pool) - len(padding), gaps
-    return gather_spans(pool, starts.ravel(), counts.ravel())
+    offsets = offsets_of(rows.lengths)
+    gaps = widths - np.diff(offsets[rows.groups])
+    padded = np.full(widths.sum(), filler, dtype) if gaps.any() else np.empty(widths.sum(), dtype)
+    places = offsets[:-1] + np.repeat(np.cumsum(gaps) - (0 if left else gaps), np.diff(rows.groups))
+    for values, spans, starts in rows.blocks:
+        copy_spans(values, starts, rows.lengths[spans], padded, places[spans])
+    return padded
 
 
 @lru_cache(4096)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.ragged import Ragged, gather_spans, offsets_of, renumbered
+from pipeline.ragged import gather_spans, offsets_of, renumbered
 from pipeline.storage.manifest import TokenPart
 from pipeline.storage.padding import Scattered
 from pipeline.storage.shard import mapped
@@ -19,31 +19,31 @@ class TokenStore:
         self._firsts = offsets_of(np.array([part.examples for part in parts], np.int64))
         self._open = lru_cache(4096 if keep_mapped else 0)(self._map)
 
-    def _map(self, number: int, key: str) -> Ragged:
+    def _map(self, number: int, key: str, kind: str) -> np.ndarray:
         part = self._parts[number]
-        folder = self._root / part.folder
-        return Ragged(mapped(folder / f"{key}.values", part.dtypes[key]), mapped(folder / f"{key}.offsets", np.int64))
+        return mapped(self._root / part.folder / f"{key}.{kind}", part.dtypes[key] if kind == "values" else np.int64)
 
     def gather(
         self, key: str, examples: np.ndarray, starts: np.ndarray | None = None, lengths: np.ndarray | None = None
     ) -> Scattered:
         """One array of these examples, whole or from `starts` on."""
         order = np.argsort(examples)  # Each part is then read once, front to back.
-        ordered = examples[order]
-        borders = ordered.searchsorted(self._firsts).tolist()
-        blocks, sizes = [], np.empty(len(order), np.int64)
-        for number, (start, stop) in enumerate(pairwise(borders)):
-            if start == stop:
-                continue
-            stored, rows = self._open(number, key), ordered[start:stop] - self._firsts[number]
-            begins = stored.offsets[rows]
-            if starts is None or lengths is None:
-                sizes[start:stop] = stored.offsets[rows + 1] - begins
-            else:
-                begins, sizes[start:stop] = begins + starts[order[start:stop]], lengths[order[start:stop]]
-            block = gather_spans(stored.values, begins, sizes[start:stop])
-            class_ids = self._parts[number].class_ids.get(key)
-            blocks.append(block if class_ids is None else renumbered(block, class_ids))
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        return Scattered(blocks, offsets_of(sizes)[places], sizes[places])
+        borders = examples[order].searchsorted(self._firsts).tolist()
+        by_part = {number: order[start:stop] for number, (start, stop) in enumerate(pairwise(borders)) if start < stop}
+        begins, ends = np.empty((2, len(examples)), np.int64)
+        for number, own in by_part.items():
+            offsets, rows = self._open(number, key, "offsets"), examples[own] - self._firsts[number]
+            begins[own], ends[own] = offsets[rows], offsets[rows + 1]
+        sizes, begins = (ends - begins, begins) if starts is None or lengths is None else (lengths, begins + starts)
+
+        def block(number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            own, values = by_part[number], self._open(number, key, "values")
+            if (class_ids := self._parts[number].class_ids.get(key)) is None:
+                return values, own, begins[own]
+            return (
+                renumbered(gather_spans(values, begins[own], sizes[own]), class_ids),
+                own,
+                offsets_of(sizes[own])[:-1],
+            )
+
+        return Scattered(sizes, np.arange(len(examples) + 1), map(block, by_part))

@@ -24,12 +24,17 @@ _USUAL_SPELLINGS = {
 }
 
 
+class Merge(msgspec.Struct, array_like=True, frozen=True, gc=False):  # Tuples would keep the garbage collector busy.
+    left: str
+    right: str
+
+
 class BpeFile(msgspec.Struct):
     """The parts of a tokenizer.json that are slow to get from the loaded reference."""
 
     class Model(msgspec.Struct):
         vocab: dict[str, int]
-        merges: list[str | tuple[str, str]]
+        merges: list[str | Merge]
 
     model: Model
 
