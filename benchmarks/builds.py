@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import equality, inputs, models
-from benchmarks.processes import cold_build, engine_shares, peak_memory, run_peer
+from benchmarks.processes import cold_build, cold_python_build, engine_shares, peak_memory, run_peer
 
 PEER_NAMES = {
     "tokenizers": "datasets + tokenizers",
@@ -29,11 +29,11 @@ def text_dataset(path, model="GPT-2", field=None, more=None, **settings):
     return {"splits": {"train": path}, "fields": fields, "batching": {"max_frames": 16384}} | settings
 
 
-def compare(dataset, peers):
+def compare(dataset, peers, build=cold_build):
     """prepad runs three times, around the peers, and its median counts. A peer that takes under 12 s does too."""
     path, text = dataset["splits"]["train"], dataset["fields"].get("text", {})
     env = os.environ | ({} if text.get("max_length") else {"NO_MAX_LENGTH": "1"})
-    first, built = cold_build(dataset)
+    first, built = build(dataset)
     theirs = {}
     for peer in peers:
         if peer == "tokenizers_1" and not TOKENIZERS_1:
@@ -50,7 +50,7 @@ def compare(dataset, peers):
         CHECKS.get(peer, equality.same_stream if is_concatenated else equality.same_ids)(built, folder)
         times = [seconds, *(run_peer(*arguments, env=env)[0] for _ in range(2 * (seconds < 12)))]
         theirs[PEER_NAMES.get(peer, "datasets + tokenizers")] = median(times)
-    seconds = median([first, *(cold_build(dataset)[0] for _ in range(2))])
+    seconds = median([first, *(build(dataset)[0] for _ in range(2))])
     return {
         "unit": "s",
         "prepad": seconds,
@@ -125,7 +125,12 @@ def cases():
 
 
 def measurements():
-    return {
-        f"build: {name}": lambda make=make, peers=peers: compare(make(), peers)
-        for name, (make, peers) in cases().items()
+    def measure(name, **options):
+        make, peers = cases()[name]
+        return compare(make(), peers[:2] if options else peers, **options)
+
+    in_python = {
+        f"build: {name}, pipeline.build": partial(measure, name, build=cold_python_build)
+        for name in ("Llama 3, prose", "Llama 3, 1 GB")
     }
+    return {f"build: {name}": partial(measure, name) for name in cases()} | in_python

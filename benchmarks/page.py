@@ -17,14 +17,7 @@ def read():
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def processor():
-    """Such as `Intel Xeon`. Times from two processors cannot be compared; the ratios within a row can."""
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    return " ".join(name.replace("(R)", "").split()[:2])
-
-
 def record(name, result):
-    result = result | ({"processor": processor()} if "peers" in result else {})
     rounded = json.loads(json.dumps(read() | {name: result}), parse_float=lambda text: float(f"{float(text):.6g}"))
     RESULTS.write_text(
         "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in rounded.items()) + "\n}\n"
@@ -62,12 +55,8 @@ def ratios(results, prefix, fastest_only=False):
 
 
 def comparison(results, prefix, unit):
-    kind = prefix.split(":")[0]
-    rows = [
-        (*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio), results[f"{kind}: {row[0]}"]["processor"])
-        for *row, ratio in ratios(results, prefix)
-    ]
-    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by", "processor"], rows)
+    rows = [(*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio)) for *row, ratio in ratios(results, prefix)]
+    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
 
 
 def headline(results):

@@ -34,6 +34,15 @@ def snakemake(folder, dataset=None, prefix=()):
     return timed([*prefix, sys.executable, "-m", "snakemake", "-s", REPOSITORY / "Snakefile", "--cores", "all"], folder)
 
 
+def cold_python_build(dataset):
+    """The same through `pipeline.build`, in a Python process of its own."""
+    folder = fresh("prepad")
+    (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": dataset}}, default=str))
+    return timed(
+        [sys.executable, "-c", "import pipeline; pipeline.build('config.yaml')"], folder
+    ), folder / "results" / "data"
+
+
 def cold_build(dataset, name="prepad", prefix=()):
     """The seconds, and the dataset's folder."""
     folder = fresh(name)
@@ -44,8 +53,9 @@ def peak_memory(dataset):
     """MB by stage, from the jobs' logs."""
     peaks = {}
     for log in sorted(dataset.parent.glob(".prepad/logs/*.log")):
-        stage, peak = log.name.split("-")[0], int(re.search(r"was (\d+) MB", log.read_text())[1])
-        peaks[stage] = max(peaks.get(stage, 0), peak)
+        stage = log.name.split("-")[0]
+        for peak in re.findall(r"was (\d+) MB", log.read_text()):
+            peaks[stage] = max(peaks.get(stage, 0), int(peak))
     return peaks
 
 
