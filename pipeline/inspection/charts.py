@@ -83,6 +83,6 @@ def bars(names: Sequence[str], counts: np.ndarray) -> str:
     """The seven most frequent classes and the seven rarest."""
     order = np.argsort(counts, kind="stable")
     shown = order if len(order) <= 14 else np.append(order[:7], order[-7:])
-    labels = [printable(names[n] if len(names[n]) <= 28 else names[n][:27] + "…", one_line=True) for n in shown]
-    what = "examples" if len(order) <= 14 else f"examples; {len(order) - 14:,} classes in between are left out"
-    return _svg(lambda axes: axes.barh(range(len(shown)), counts[shown], tick_label=labels, color=_DATA), what, "", 0.4)
+    labels = [printable(names[n] if len(names[n]) <= 26 else names[n][:25] + "…", one_line=True) for n in shown]
+    what = "examples" if len(order) <= 14 else f"examples; {len(order) - 14:,} more classes lie between"
+    return _svg(lambda axes: axes.barh(range(len(shown)), counts[shown], tick_label=labels, color=_DATA), what, "", 0.44)
