@@ -56,6 +56,11 @@ def field_class(type_name: Any, root: Path, path: str = "type") -> type[Field]:
     return kind
 
 
+def has_own_types(dataset: Dataset) -> bool:
+    """Whether making its fields runs code of the user's."""
+    return any(given["type"] not in TYPES for given in dataset.fields.values())
+
+
 @dataclass
 class Examples:
     """What a block of rows has become, with an account of every row that is not kept."""

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ atexit.register(lambda: sys.stderr.writelines(f"{each}\n" for each in dict.fromk
 
 
 class Workflow:
+    """Made while Snakemake reads the Snakefile: it takes the lock, and plans the build."""
+
     def __init__(self, workflow: Any, module_config: dict[str, Any]) -> None:
         self._workflow, self._invocation = workflow, (invocation := invocation_of(workflow))
         self._request, self._running = json.loads(os.environ.get(REQUEST, "{}")), ExitStack()
@@ -33,6 +36,7 @@ class Workflow:
         if runs_jobs:
             self._workers.keep_one_ready()
         from pipeline.graph.build import Build, checked_config, load_config  # while that worker starts
+        from pipeline.graph.progress import Progress
 
         hide_tracebacks_of_failed_jobs()
         try:
@@ -44,7 +48,9 @@ class Workflow:
             )
             self._may_write = invocation.is_main and self.build.lock(wait=not invocation.is_dry)
             self._stages: dict[str, dict[str, Stage]] = {}
-            self._plan(list(self.build.config.datasets))
+            self._progress = partial(Progress, self.build, sys.__stderr__ if self._request.get("progress") else None)
+            with self._progress():
+                self._plan(list(self.build.config.datasets))
             if runs_jobs and not any(self.build.pending.values()):
                 self.end(succeeded=True)
         except (PrepadError, OSError) as error:
@@ -100,13 +106,12 @@ class Workflow:
 
     def start(self) -> None:
         from pipeline.graph.build import log_path
-        from pipeline.graph.progress import Progress
 
         for _, task in self.build.pending_tasks():
             log_path(self.build.artifacts.results, task.folder).unlink(missing_ok=True)
         if self._invocation.is_local:
             lift_rate_limit(self._workflow)
-        self._running.enter_context(Progress(self.build, sys.__stderr__ if self._request.get("progress") else None))
+        self._running.enter_context(self._progress())
 
     def end(self, *, succeeded: bool) -> None:
         gc.freeze()  # Python would spend 0.4 s collecting the objects of Snakemake as it exits.

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.config import Dataset
 from pipeline.fields.base import Example
-from pipeline.fields.collection import TYPES, Fields
+from pipeline.fields.collection import Fields, has_own_types
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.sources.inputs import Digests
 from pipeline.stages.task import read_graph
@@ -54,7 +54,7 @@ class Decoder:
 def _fields_that_may_run(stored: StoredSplit) -> Fields:
     """A dataset may come from anywhere. The code that it names runs only if a build here has run those files."""
     dataset = msgspec.convert(stored.manifest.config, Dataset)
-    if all(field["type"] in TYPES for field in dataset.fields.values()):
+    if not has_own_types(dataset):
         return Fields(dataset)
     graph = read_graph(stored.folder.path(stored.manifest.recipe))
     root = graph.project_root(stored.folder.home)

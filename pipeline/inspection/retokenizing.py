@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from pipeline.batching.ordering import mixed
 from pipeline.config import Dataset
-from pipeline.fields.collection import TYPES, Fields
+from pipeline.fields.collection import Fields, has_own_types
 from pipeline.loading.folders import LocalFolder
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged, positions_within
@@ -72,8 +72,7 @@ def _whole_files(parts: list[Part], all_rows: bool) -> Part:
 
 def _obstacle(recipe: TaskGraph, split: str, root: Path, part: Part, all_rows: bool) -> str | None:
     dataset, digests = recipe.dataset, Digests(root, root / recipe.results)
-    has_own_types = any(field["type"] not in TYPES for field in dataset.fields.values())
-    if (dataset.transform or own_source(dataset, split) or has_own_types) and not all_rows:
+    if (dataset.transform or own_source(dataset, split) or has_own_types(dataset)) and not all_rows:
         return "that would run the code that its config names, which only --all-rows does"
     tokenizers = {path for files in recipe.tokenizers.values() for path in files.values()}  # The dataset has copies.
     for path in (*part.paths, *recipe.settings_files):
