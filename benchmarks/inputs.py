@@ -119,6 +119,7 @@ def language(path, code, megabytes):
 def source_code(path, megabytes):
     """The Python, C and C++ files of the installed packages, from the first again if they are too few."""
     files = sorted(file for file in Path(sysconfig.get_path("purelib")).rglob("*") if file.suffix in (".py", ".h"))
+    files = [file for file in files if file.stat().st_size < 250_000]  # datasets fails on much longer JSON lines.
     texts = (text for file in cycle(files) if (text := file.read_text(encoding="utf-8", errors="replace")).strip())
     with open(path, "w", encoding="utf-8") as file:
         while file.tell() < megabytes * 1e6:

@@ -19,8 +19,6 @@ def load(path, output):
     datasets.disable_progress_bars()
     kind = {".csv": "csv", ".parquet": "parquet"}.get(Path(path).suffix, "json")
     options = {"keep_default_na": False} if kind == "csv" else {}
-    if Path(path).name.startswith("code"):
-        options["chunksize"] = 256 << 20  # It fails on a row that is longer than a 32nd of this.
     return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=f"{output}/cache", **options)
 
 
