@@ -73,8 +73,9 @@ def headline(results):
 def tables(results):
     strategies, small = results["cost: strategies, prose"], results["cost: strategies, small"]
     commands = results["cost: commands, small"], results["cost: commands, prose"]
-    training, planner = results["train: multi30k, to equal loss"], results["cost: planner"]
+    training, planner = results["train: multi30k"], results["cost: planner"]
     random_seconds = max(training["peers"].values())
+    tuned = results["train: banking77"]["runs"]
     stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
     return {
         "headline": headline(results),
@@ -82,17 +83,23 @@ def tables(results):
         "builds": comparison(results, f"build: (?!({'|'.join(CURRENT)}),)", "s"),
         "loading": comparison(results, "load", "M/s"),
         "training": table(
-            ["batches", "epochs", "s", "faster by", "validation loss, seeds 0 to 2", "mean"],
+            ["a step is", "CPU s", "share of the time", "validation loss, seeds 0 to 4", "mean"],
             [
                 (
                     run["batches"],
-                    f"{run['epochs']:g}",
                     run["s"],
-                    times(random_seconds / run["s"]),
+                    run["s"] / random_seconds,
                     ", ".join(f"{loss:.3f}" for loss in run["losses"]),
                     f"{mean(run['losses']):.3f}",
                 )
                 for run in training["runs"]
+            ],
+        ),
+        "trainers": table(
+            ["trainer", "steps", "s", "faster by", "test accuracy"],
+            [
+                (name, run["steps"], run["s"], times(tuned["Trainer"]["s"] / run["s"]), f"{run['accuracy']:.1%}")
+                for name, run in tuned.items()
             ],
         ),
         "strategies": table(

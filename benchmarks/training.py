@@ -1,8 +1,11 @@
-"""A small Transformer on multi30k: time and validation loss with frozen, regrouped and random batches."""
+"""A small Transformer on multi30k: time and validation loss with sorted, accumulated and random batches."""
 
 import os
 import time
-from itertools import chain, islice, repeat
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain, repeat
+from multiprocessing import get_context
 from statistics import mean
 
 import torch
@@ -39,7 +42,7 @@ class Translator(nn.Module):
         )
 
 
-def multi30k(**batching):
+def multi30k(folder="prepad", **batching):
     names = {"train": "multi30k/train.{}.gz", "valid": "multi30k/val.{}"}
     splits = {
         split: {"source": inputs.corpus(name.format("en")), "target": inputs.corpus(name.format("de"))}
@@ -50,7 +53,7 @@ def multi30k(**batching):
         "target": {"type": "text", "tokenizer": {"kind": "shared", "field": "source"}, "bos": True, "eos": True},
     }
     dataset = {"splits": splits, "fields": fields, "batching": {"max_frames": MAX_FRAMES} | batching}
-    return build({"datasets": {"data": dataset}, "results": fresh("prepad")}, quiet=True)["data"]
+    return build({"datasets": {"data": dataset}, "results": fresh(folder)}, quiet=True)["data"]
 
 
 def _padded(pairs):
@@ -68,42 +71,51 @@ def as_pair(batch):
     return batch if isinstance(batch, list) else (batch.source_ids, batch.target_ids)
 
 
-def train(dataset, kind, seed, epochs=EPOCHS):
-    """The seconds, and the validation loss."""
+def train(datasets, kind, seed):
+    """The CPU seconds on one thread, and the validation loss. Every kind takes the same number of steps."""
+    torch.set_num_threads(1)
     torch.manual_seed(seed)
-    model = Translator()
-    loader = random_batches(dataset) if kind == "random" else ShardLoader(dataset, seed=seed, regroup=kind == "regroup")
+    model, accumulate = Translator(), 4 if kind == "accumulate=4" else 1
+    steps = EPOCHS * len(ShardLoader(datasets[1]))
+    if kind == "random":
+        loader = random_batches(datasets[1])
+    else:
+        loader = ShardLoader(datasets[accumulate], seed=seed, accumulate=accumulate)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    steps = round(epochs * len(loader))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=steps, pct_start=0.1)
-    start = time.perf_counter()
-    for batch in islice(chain.from_iterable(repeat(loader)), steps):
-        optimizer.zero_grad()
+    start = time.process_time()
+    for batch in chain.from_iterable(repeat(loader)):
         (model(*as_pair(batch)) / MAX_FRAMES).backward()
-        optimizer.step()
-        schedule.step()
-    seconds = time.perf_counter() - start
+        if kind == "random" or batch.ends_step:
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            if schedule.last_epoch == steps:
+                break
+    seconds = time.process_time() - start
     with torch.no_grad():
         valid = [
             (model(*as_pair(batch)).item(), int((batch.target_lengths - 1).sum()))
-            for batch in ShardLoader(dataset, "valid")
+            for batch in ShardLoader(datasets[1], "valid")
         ]
     return seconds, sum(loss for loss, _ in valid) / sum(count for _, count in valid)
 
 
 def on_cpu():
-    """Frozen batches get a quarter of an epoch more, from the start again, until their loss is no higher."""
-    dataset, runs = multi30k(), []
-
-    def three_seeds(kind, epochs):
-        seconds, losses = zip(*(train(dataset, kind, seed, epochs) for seed in range(3)), strict=True)
-        runs.append({"batches": kind, "epochs": epochs, "s": mean(seconds), "losses": losses})
-        return runs[-1]
-
-    theirs, _, ours = (three_seeds(kind, EPOCHS) for kind in ("random", "regroup", "frozen"))
-    while mean(ours["losses"]) > mean(theirs["losses"]):
-        ours = three_seeds("frozen", ours["epochs"] + 0.25)
-    return {"unit": "s", "prepad": ours["s"], "peers": {"random fixed-size batches": theirs["s"]}, "runs": runs}
+    """A run on each core."""
+    whole = multi30k()
+    # Small batches are less full, so a quarter of the budget would give more steps than the others take.
+    frames = MAX_FRAMES // 4
+    while ShardLoader(quarter := multi30k("quarter", max_frames=frames), accumulate=4).steps_an_epoch > len(
+        ShardLoader(whole)
+    ):
+        frames += 2
+    kinds = "random", "accumulate=4", "sorted"
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        done = {kind: pool.map(partial(train, {1: whole, 4: quarter}, kind), range(5)) for kind in kinds}
+        results = {kind: list(zip(*each, strict=True)) for kind, each in done.items()}
+    runs = [{"batches": kind, "s": mean(seconds), "losses": losses} for kind, (seconds, losses) in results.items()]
+    return {"unit": "s", "prepad": runs[1]["s"], "peers": {"random fixed-size batches": runs[0]["s"]}, "runs": runs}
 
 
 def _gpu_epoch(model, loader):
@@ -139,4 +151,4 @@ def on_gpu():
 
 
 def measurements():
-    return {"train: multi30k, to equal loss": on_cpu} | ({"train: GPU": on_gpu} if torch.cuda.is_available() else {})
+    return {"train: multi30k": on_cpu} | ({"train: GPU": on_gpu} if torch.cuda.is_available() else {})

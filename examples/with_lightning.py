@@ -10,23 +10,23 @@ import torch
 from classifier import Classifier
 from torch.nn.functional import cross_entropy
 
-from pipeline import Batch, ShardLoader
+from pipeline import ShardLoader
 
 
 class Task(lightning.LightningModule):
-    def __init__(self, dataset: str) -> None:
+    def __init__(self, model):
         super().__init__()
-        self.dataset, self.model = dataset, Classifier.for_dataset(ShardLoader(dataset))
+        self.model = model
 
-    def train_dataloader(self) -> ShardLoader:
-        # Made in this hook, as the processes have joined their group by now.
-        return ShardLoader(self.dataset, device=self.device)
-
-    def training_step(self, batch: Batch) -> torch.Tensor:
+    def training_step(self, batch):
         loss = cross_entropy(self.model(**batch.arguments_for(self.model)), batch.label, reduction="sum")
         return loss * self.trainer.world_size / batch.step_totals.examples
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def validation_step(self, batch):
+        right = self.model(**batch.arguments_for(self.model)).argmax(1) == batch.label
+        self.log("right", right.sum().float(), reduce_fx="sum", sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.005)
 
 
@@ -35,4 +35,6 @@ if __name__ == "__main__":
     parser.add_argument("dataset")
     parser.add_argument("--devices", type=int, default=1)
     options = parser.parse_args()
-    lightning.Trainer(max_epochs=2, devices=options.devices, logger=False).fit(Task(options.dataset))
+    train, test = ShardLoader(options.dataset, "train"), ShardLoader(options.dataset, "test")
+    trainer = lightning.Trainer(max_epochs=2, devices=options.devices, logger=False)
+    trainer.fit(Task(Classifier.for_dataset(train)), train, test)

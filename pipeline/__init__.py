@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline import masks
+    from pipeline import masks, transforms
     from pipeline.batching.planner import plan_batches
     from pipeline.cli.building import snakefile
     from pipeline.config import CacheStrategy, LazyStrategy
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from pipeline.loading.in_memory import pad_batch
     from pipeline.loading.loader import ShardLoader
     from pipeline.loading.mixing import MixedLoader
-    from pipeline.loading.model_inputs import causal_lm_inputs, varlen_arguments
+    from pipeline.loading.model_inputs import causal_lm_inputs
+    from pipeline.loading.packed import varlen_arguments
 
 __all__ = [
     "Batch",
@@ -34,6 +35,7 @@ __all__ = [
     "pad_batch",
     "plan_batches",
     "snakefile",
+    "transforms",
     "varlen_arguments",
 ]
 
@@ -50,13 +52,13 @@ _HOMES = {
     "pad_batch": "loading.in_memory",
     "plan_batches": "batching.planner",
     "snakefile": "cli.building",
-    "varlen_arguments": "loading.model_inputs",
+    "varlen_arguments": "loading.packed",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "masks":
-        return import_module("pipeline.masks")
+    if name in ("huggingface", "masks", "transforms"):
+        return import_module(f"pipeline.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)

@@ -56,6 +56,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError:
         raise ConfigError(
-            f"This dataset needs the {module} package, which is not installed.\n"
+            f"This needs the {module} package, which is not installed.\n"
             f"Install prepad's {extra!r} extra: pip install '.[{extra}]' in a clone."
         ) from None

@@ -97,6 +97,22 @@ class Project:
         """For a script that imports these helpers."""
         return os.environ | {"PYTHONPATH": str(REPOSITORY)}
 
+    def python(self, *arguments, processes=1, **variables):
+        """The output of a script, run on the CPU and under torchrun if need be. With KILL_AT it must die."""
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={processes}",
+        ]
+        on_cpu = {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "1", "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, *(torchrun if processes > 1 else ()), *map(str, arguments)]
+        env = self.environment() | {"CUDA_VISIBLE_DEVICES": ""} | on_cpu | variables
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert (done.returncode == 0) == ("KILL_AT" not in variables), done.stderr
+        return done.stdout
+
     def snakemake(self, *arguments, cores=2, succeeds=True, env=None, **options):
         command, env = self.command(*arguments, cores=cores), os.environ | (env or {})
         done = subprocess.run(

@@ -1,14 +1,15 @@
 """The programs in examples/, run as their docstrings say."""
 
-import os
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
 import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from tests.project import REPOSITORY, SMOL, pretrained, sentences
+from tests.loading.tiny import tiny
+from tests.project import BERT, REPOSITORY, SMOL, T5, pretrained, sentences
 
 EXAMPLES = REPOSITORY / "examples"
 FIELDS = {"text": {"type": "text"}, "label": {"type": "label"}}
@@ -35,22 +36,8 @@ def launch(project, processes, *arguments, **env):
     """Returns the output, and the rows that were served."""
     project.write("watched.py", WATCHED)
     project.write("seen.txt", "")
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-    ]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "1"} | env
-    done = subprocess.run(
-        [sys.executable, *(torchrun if processes > 1 else ()), "watched.py", *arguments],
-        env=env,
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode == 0) == ("KILL_AT" not in env), done.stderr
-    return done.stdout, list(map(int, (project.root / "seen.txt").read_text().split()))
+    output = project.python("watched.py", *arguments, processes=processes, **env)
+    return output, list(map(int, (project.root / "seen.txt").read_text().split()))
 
 
 @pytest.fixture
@@ -66,7 +53,7 @@ def test_the_classifier_learns_banking77(project, corpora):
         "label": {"type": "label", "column": "category"},
     }
     project.build(splits=splits, fields=fields, batching={"max_frames": 1024})
-    output, _ = launch(project, 1, "classifier.py", "results/data", OMP_NUM_THREADS="1")
+    output, _ = launch(project, 1, "classifier.py", "results/data")
     assert float(output.split()[-1]) > 0.8
 
 
@@ -84,13 +71,67 @@ def test_a_killed_distributed_run_resumes_to_the_same_weights_or_on_more_process
 
 
 def test_lightning_serves_each_epoch_once_in_a_new_order(labelled):
+    labelled.write("test.jsonl", [{"text": "w1", "label": 0}])
+    labelled.build(splits={"train": "a.jsonl", "test": "test.jsonl"}, fields=FIELDS)
     _, seen = launch(labelled, 2, "with_lightning.py", "results/data", "--devices=2")
-    assert sorted(seen[:200]) == sorted(seen[200:]) == list(range(200)) and seen[:200] != seen[200:]
+    seen = [row for row in seen if row]  # The test split has only row 0.
+    assert sorted(seen[:199]) == sorted(seen[199:]) == list(range(1, 200)) and seen[:199] != seen[199:]
 
 
-def test_accelerate_does_not_shard_again_and_the_loss_falls(project, hub):
+def save_tiny(model_type, head, name, **settings):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained("model")
+    tiny(model_type, head, vocab_size=len(tokenizer), **settings).save_pretrained("model")
+
+
+def losses_in(output):
+    return list(map(float, re.findall(r"\bloss'?:? '?([\d.]+)", output)))
+
+
+@pytest.fixture
+def chats(project, hub):
     field = {"type": "chat", "column": "messages", "tokenizer": pretrained(hub(SMOL))}
     project.build(REPOSITORY / "data" / "chats.jsonl", {"chat": field}, batching={"pack": {"length": 128}})
-    output, seen = launch(project, 2, "language_model.py", "results/data")
-    losses = list(map(float, re.findall(r"loss (\S+)", output)))
-    assert sorted(seen) == sorted([*range(6)] * 3) and losses[2] < losses[0]
+    save_tiny("llama", AutoModelForCausalLM, SMOL)
+    return project
+
+
+def test_accelerate_does_not_shard_again_and_the_loss_falls(chats):
+    output, seen = launch(chats, 2, "language_model.py", "results/data", "model", "--afresh")
+    assert sorted(seen) == sorted([*range(6)] * 3) and losses_in(output)[2] < losses_in(output)[0]
+
+
+def run(monkeypatch, capsys, example):
+    monkeypatch.setattr(sys, "argv", [example, "results/data", "model"])
+    runpy.run_path(str(EXAMPLES / example))
+    output = capsys.readouterr().out
+    assert losses_in(output)[2] < losses_in(output)[0]
+    return output
+
+
+def test_trl_fine_tunes(chats, monkeypatch, capsys):
+    run(monkeypatch, capsys, "with_trl.py")
+
+
+def test_the_trainer_fine_tunes_and_evaluates(project, hub, monkeypatch, capsys):
+    splits = {split: REPOSITORY / "data" / "intents" / f"{split}.csv" for split in ("train", "test")}
+    text, label = {"type": "text", "tokenizer": pretrained(hub(BERT))}, {"type": "label", "column": "category"}
+    project.build(splits=splits, fields={"text": text, "label": label})
+    save_tiny("bert", AutoModel, BERT, is_decoder=False, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    assert run(monkeypatch, capsys, "with_trainer.py").count("eval_accuracy") == 3
+
+
+def test_the_seq2seq_trainer_fine_tunes_and_generates(project, hub, monkeypatch, capsys):
+    phrases = {"source": REPOSITORY / "data/phrases/train.en", "target": REPOSITORY / "data/phrases/train.de"}
+    source = {"type": "text", "tokenizer": pretrained(hub(T5))}
+    target = {"type": "text", "tokenizer": {"kind": "shared", "field": "source"}, "labels": "teacher_forcing"}
+    project.build(phrases, {"source": source, "target": target}, holdout={"test": 0.3})
+    save_tiny("t5", AutoModelForSeq2SeqLM, T5, is_decoder=False, dropout_rate=0, decoder_start_token_id=0)
+    output = run(monkeypatch, capsys, "with_seq2seq_trainer.py")
+    assert output.count("generated:") == project.manifest["splits"]["test"]["examples"] > 0
+
+
+@pytest.mark.parametrize("path", [*sorted(EXAMPLES.glob("with_*.py")), EXAMPLES / "language_model.py"], ids=str)
+def test_prepad_takes_five_lines_of_a_trainer_s_example(path):
+    code = path.read_text().split('"""')[2]
+    assert len(re.findall(r"^(?!from).*(Shard|arguments_for|step_totals|ends_step|manifest)", code, re.MULTILINE)) <= 5

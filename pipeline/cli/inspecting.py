@@ -70,8 +70,9 @@ def _details(manifest: "Manifest") -> Iterator[str]:
 @click.option("--epoch", type=_COUNT, default=0, help="With --step.")
 @click.option("--rank", type=_COUNT, default=0, help="With --step.")
 @click.option("--world-size", type=click.IntRange(1), default=1, help="With --step.")
+@click.option("--accumulate", type=click.IntRange(1), default=1, help="With --step, which counts single batches.")
 @click.option("--seed", type=int, default=0, help="With --step: the loader's seed.")
-@click.option("--shuffle/--no-shuffle", default=None, help="With --step. Default: as the loader, for train alone.")
+@click.option("--shuffle/--no-shuffle", default=None, help="With --step. Default: as the loader.")
 @click.option("--regroup", is_flag=True, help="With --step.")
 @click.option("--cache-gb", type=float, help="With --step, for an s3:// dataset: the loader's cache_gb.")
 @click.option("-n", "--limit", type=_COUNT, default=5, show_default=True, help="Examples to show; 0 for all.")
@@ -85,6 +86,8 @@ def show(
     at: str | None,
     step: int | None,
     epoch: int,
+    rank: int,
+    world_size: int,
     cache_gb: float | None,
     limit: int,
     full: bool,
@@ -104,7 +107,7 @@ def show(
 
     if sum(choice is not None for choice in (batch, row, at, step)) > 1:
         raise click.UsageError("Give one of --batch, --row, --at and --step.")
-    if step is None and (epoch or order["rank"] or order["regroup"] or order["world_size"] > 1):
+    if step is None and (epoch or rank or order["regroup"] or world_size > 1):
         raise click.UsageError("--epoch, --rank, --world-size and --regroup need --step.")
     file, _, line = (at or "").rpartition(":")
     if at and not (file and line.isdecimal()):
@@ -113,18 +116,20 @@ def show(
     rows = None if row is None else np.array([row])
     stored, rows = rows_from(folder, split, file, int(line)) if at else (open_split(folder, split), rows)
     steps = Steps(stored, **order)
+    if rank >= world_size:
+        raise click.UsageError("--rank runs from 0 to one less than --world-size.")
     if rows is not None:
         chosen = [steps.alone(number) for number in batches_with_row(stored, rows)]
         if not chosen:
             last = len(stored.plan.table("origins")) - 1
             raise ConfigError(f"No batch of {stored.name} has row {rows[0]}. Rows run from 0 to {last}.")
     else:
-        table = steps.table(epoch) if step is not None else np.arange(len(stored))
+        table = steps.table(epoch, world_size) if step is not None else np.arange(len(stored))
         if (number := step or batch or 0) >= len(table):
             raise ConfigError(
                 f"{'Batches' if step is None else 'Steps'} of {stored.name} run from 0 to {len(table) - 1}."
             )
-        chosen = [steps.alone(number) if step is None else steps.step(table[number].tolist(), epoch)]
+        chosen = [steps.alone(number) if step is None else steps.step(table, number, epoch, rank)]
     shown: list[dict[str, Any]] = []
     for each in chosen:
         arrays = steps.arrays(each)

@@ -27,11 +27,9 @@ def open_dataset(dataset: str, **cache: Any) -> "LocalFolder":
 
 
 def open_split(folder: "LocalFolder", split: str | None) -> "StoredSplit":
-    from pipeline.config.model import training_split
     from pipeline.loading.stored_split import StoredSplit
 
-    manifest = folder.manifest()
-    return StoredSplit(folder, split or training_split(manifest.split_names), manifest)
+    return StoredSplit(folder, split)
 
 
 def say(lines: Iterable[str]) -> None:

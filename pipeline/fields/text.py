@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pipeline.config import settings as config
 from pipeline.config.settings import Positive, Problem, doc
+from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded
 from pipeline.fields.sequence import cut_to
 from pipeline.fields.tokenized import ProseField
@@ -39,6 +40,10 @@ class Text(ProseField):
         labels: Annotated[
             Literal["causal", "teacher_forcing"] | None,
             doc("Also serve `labels`; with `teacher_forcing`, `decoder_input_ids` and `decoder_mask` too."),
+        ] = None
+        decoder_start: Annotated[
+            str | Annotated[int, Meta(ge=0)] | None,
+            doc("The token or id that opens `decoder_input_ids`, before all the ids."),
         ] = None
         ctc: Annotated[Ctc | None, doc("Check that this target fits its input.")] = None
 
@@ -80,6 +85,8 @@ class Text(ProseField):
             yield ".template", "columns go in as they are. Remove what follows ':' or '!' inside the braces."
         if settings.labels == "teacher_forcing" and self.context.dataset.batching.pack:
             yield ".labels", "packed rows are causal. Leave this out."
+        if settings.decoder_start is not None and settings.labels != "teacher_forcing":
+            yield ".decoder_start", "this needs labels: teacher_forcing."
         if ctc := settings.ctc:
             yield from self.check_reference(".ctc.input", ctc.input, "an audio or array field", lambda f: f.names_files)
             if "window" in (settings.overflow, getattr(fields[ctc.input].settings, "overflow", None)):
@@ -93,9 +100,14 @@ class Text(ProseField):
     def _specials(self) -> SpecialTokens:
         return self.special_tokens_for(1 + self._is_pair)
 
-    @property
+    @cached_property
     def _start_id(self) -> int | None:
         """What a decoder's input starts with, unless the ids start with a special token. T5 starts from pad."""
+        if (start := self.settings.decoder_start) is not None:
+            number = self.encoder.spec.reference.token_id(start) if isinstance(start, str) else start
+            if number is None or number >= self.vocabulary.size:
+                raise ConfigError(f"fields.{self.name}.decoder_start: the tokenizer has no token {start!r}.")
+            return number
         if self.settings.labels != "teacher_forcing" or self._specials.ids[0]:
             return None
         return self.vocabulary.pad_id if self.vocabulary.bos_id is None else self.vocabulary.bos_id

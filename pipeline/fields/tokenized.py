@@ -96,9 +96,14 @@ class TokenizedField(SequenceField):
     def vocabulary(self) -> Vocabulary:
         size, blank = self.encoder.spec.size, self.tokenizer.blank
         if isinstance(self.tokenizer, Fitted):
-            return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if blank else None)
-        pad, unk, bos, eos = map(self.encoder.spec.role_ids.get, ("pad", "unk", "bos", "eos"))
-        return Vocabulary(size + blank, (eos or 0) if pad is None else pad, unk, bos, eos, size if blank else None)
+            reserved = self.tokenizer.reserved_tokens()
+            mask = next((reserved.index(token) for token in ("<mask>", "[MASK]") if token in reserved), None)
+            return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if blank else None, mask, list(range(len(reserved))))
+        pad, unk, bos, eos, mask = map(self.encoder.spec.role_ids.get, ("pad", "unk", "bos", "eos", "mask"))
+        pad = (eos or 0) if pad is None else pad
+        return Vocabulary(
+            size + blank, pad, unk, bos, eos, size if blank else None, mask, self.encoder.spec.special_ids
+        )
 
     def ids_of(self, texts: pa.Array) -> Ragged:
         """The ids of raw texts, with no special tokens around them."""

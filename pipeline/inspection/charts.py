@@ -85,4 +85,6 @@ def bars(names: Sequence[str], counts: np.ndarray) -> str:
     shown = order if len(order) <= 14 else np.append(order[:7], order[-7:])
     labels = [printable(names[n] if len(names[n]) <= 26 else names[n][:25] + "…", one_line=True) for n in shown]
     what = "examples" if len(order) <= 14 else f"examples; {len(order) - 14:,} more classes lie between"
-    return _svg(lambda axes: axes.barh(range(len(shown)), counts[shown], tick_label=labels, color=_DATA), what, "", 0.44)
+    return _svg(
+        lambda axes: axes.barh(range(len(shown)), counts[shown], tick_label=labels, color=_DATA), what, "", 0.44
+    )

@@ -1,35 +1,34 @@
 """`Batch`: named tensors, with what a training step needs to know about them."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from pipeline.errors import listed
-from pipeline.loading.model_inputs import Naming, arguments_for
+from pipeline.loading.model_inputs import arguments_for
+from pipeline.loading.naming import Naming
 from pipeline.loading.steps import StepTotals
 
 
+# Lightning casts the floats of a dataclass, and finds the batch size in a mapping.
+@MutableMapping.register
+@dataclass(slots=True, eq=False, repr=False)
 class Batch:
-    """Tensors by name, for one step on one rank. It is not a `Mapping`, since `len` counts examples."""
+    """Tensors by name, for one rank at one time. It acts as a mapping, except that `len` counts its examples."""
 
-    __slots__ = ("_examples", "_tensors", "drawn_from", "is_filler", "naming", "step_totals")
-
-    def __init__(
-        self,
-        tensors: dict[str, Tensor],
-        examples: int,
-        step_totals: StepTotals,
-        is_filler: bool = False,
-        naming: Naming = Naming(),  # noqa: B008
-        drawn_from: str | None = None,
-    ) -> None:
-        self._tensors, self._examples = tensors, examples
-        self.step_totals, self.is_filler, self.naming, self.drawn_from = step_totals, is_filler, naming, drawn_from
+    _tensors: dict[str, Tensor]
+    _examples: int
+    step_totals: StepTotals
+    is_filler: bool = False
+    naming: Naming = Naming()  # noqa: RUF009
+    ends_step: bool = True  # whether the optimizer steps after it
+    drawn_from: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self._tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.drawn_from)
+        return Batch, (dict(self._tensors), *(getattr(self, each.name) for each in fields(self)[1:]))
 
     def __len__(self) -> int:
         return self._examples
@@ -69,17 +68,22 @@ class Batch:
     def items(self) -> ItemsView[str, Tensor]:
         return self._tensors.items()
 
+    def update(self, tensors: Any) -> None:
+        self._tensors.update(tensors)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self._tensors.pop(key, *default)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._tensors.get(key, default)
 
     @property
     def example_weights(self) -> Tensor:
         """1.0 for each example and 0.0 for filler, for losses that know no -100."""
-        return (self._tensors[self.naming.rename.get("row", "row")] >= 0).float()
+        return (self._tensors[self.naming.served("row")] >= 0).float()
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        tensors = {key: change(tensor) for key, tensor in self.items()}
-        return Batch(tensors, self._examples, self.step_totals, self.is_filler, self.naming, self.drawn_from)
+        return replace(self, _tensors={key: change(tensor) for key, tensor in self.items()})
 
     def to(self, *arguments: Any, **options: Any) -> "Batch":
         """As `Tensor.to`, but a dtype applies to floats alone, as in `Module.to`."""
@@ -91,7 +95,17 @@ class Batch:
         return self._mapped(Tensor.pin_memory)
 
     def arguments_for(
-        self, function: Callable[..., Any], *, unused: Literal["ignore", "warn", "error"] = "ignore"
+        self,
+        function: Callable[..., Any],
+        *,
+        unused: Literal["ignore", "warn", "error"] = "ignore",
+        input_field: str | None = None,
+        labels_field: str | None = None,
+        keep_packed: bool = True,
     ) -> dict[str, Any]:
-        """The keyword arguments that a function or module asks for."""
-        return arguments_for(self, function, unused)
+        """The keyword arguments that a function or module asks for, or that a Hugging Face model takes.
+
+        The other options are for such a model. Without `keep_packed`, it gets a row for each example.
+        """
+        fields = {"input_field": input_field, "labels_field": labels_field}
+        return arguments_for(self, function, unused=unused, keep_packed=keep_packed, **fields)

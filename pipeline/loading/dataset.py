@@ -1,67 +1,73 @@
 """`ShardDataset`: the loader's batches by index."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data._utils.collate import default_collate_fn_map
 
+from pipeline.errors import ConfigError
 from pipeline.loading.batch import Batch
-from pipeline.loading.delivery import Delivery
-from pipeline.loading.folders import DEFAULT_CACHE_GB, open_folder
-from pipeline.loading.steps import Steps
-from pipeline.loading.stored_split import StoredSplit
+from pipeline.loading.reader import SplitReader
 
 
-class ShardDataset(torch.utils.data.Dataset[Batch]):
-    """For `DataLoader(dataset, batch_size=None)`. Item i is step i of a `ShardLoader` with the same arguments.
+class ShardDataset(SplitReader, Dataset[Batch]):
+    """The batches of a `ShardLoader` with the same arguments, for a `DataLoader` or a Hugging Face trainer.
 
-    It ignores `torch.distributed`, since frameworks shard a map-style dataset themselves.
+    Frameworks shard a dataset themselves, by dealing its items in turn. So unless it is given its rank, it holds the
+    batches of all ranks in that order.
     """
 
-    def __init__(
-        self,
-        path: str | Path,
-        split: str = "train",
-        *,
-        shuffle: bool | None = None,
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        regroup: bool = False,
-        preload: bool = False,
-        time_major: bool = False,
-        cache_dir: str | Path | None = None,
-        cache_gb: float = DEFAULT_CACHE_GB,
-    ) -> None:
-        stored = StoredSplit(open_folder(path, cache_dir, cache_gb), split)
-        self.manifest = stored.manifest
-        self._arguments = (stored, shuffle, seed, rank, world_size, regroup)
-        self._options = {"time_major": time_major, "preload": preload}
+    def _reset(self) -> None:
         # In shared memory, so that persistent workers see it change.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
-        self._open()
-
-    def _open(self) -> None:
-        self._steps = Steps(*self._arguments)
-        self._delivery = Delivery(self._steps, torch.device("cpu"), **self._options)
-        self._table: tuple[int, np.ndarray] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("manifest", "_arguments", "_options", "_epoch")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._open()
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
 
+    @property
+    def ranks_held(self) -> int:
+        return self.world_size if self._given == (None, None) else 1
+
     def __len__(self) -> int:
-        return len(self._steps)
+        return self.batches_a_rank * self.ranks_held
 
     def __getitem__(self, index: int) -> Batch:
-        epoch = int(self._epoch)
-        if self._table is None or self._table[0] != epoch:
-            self._table = epoch, self._steps.table(epoch)
-        return self._delivery.one(self._steps.step(self._table[1][index].tolist(), epoch))
+        place, rank = divmod(range(len(self))[index], self.ranks_held)
+        return self.batch_at(int(self._epoch), place, rank if self.ranks_held > 1 else None)
+
+    def dataloader(self, **options: Any) -> DataLoader[Batch]:
+        """A `DataLoader` of this rank's batches, in a new order for each epoch. `options` are such as `num_workers`."""
+        loader = DataLoader(self, batch_size=None, sampler=_OwnBatches(self), **options)
+        loader._is_accelerate_prepared = True  # type: ignore[attr-defined]  # It must not be sharded again.
+        return loader
+
+
+class _OwnBatches(DistributedSampler[int]):
+    """Lightning leaves a `DistributedSampler` in place, and tells it the epoch."""
+
+    def __init__(self, dataset: ShardDataset) -> None:
+        self._shards, self._next_epoch = dataset, int(dataset._epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._next_epoch = epoch
+        self._shards.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._shards.batches_a_rank
+
+    def __iter__(self) -> Iterator[int]:
+        shards = self._shards
+        shards.set_epoch(self._next_epoch)
+        yield from range(shards.rank % shards.ranks_held, len(shards), shards.ranks_held)
+        self._next_epoch = int(shards._epoch) + 1
+
+
+def _the_only_batch(batches: list[Batch], **_: Any) -> Batch:
+    if len(batches) > 1:
+        raise ConfigError("The items of a ShardDataset are whole batches.\nLeave the DataLoader's batch_size out.")
+    return batches[0]
+
+
+default_collate_fn_map[Batch] = _the_only_batch  # Accelerate cannot shard a DataLoader with batch_size=None.

@@ -1,60 +1,26 @@
 """`ShardLoader`: iterate over a split, epoch by epoch, and resume anywhere."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed
-
-from pipeline.errors import ConfigError, DatasetError
+from pipeline.errors import DatasetError
 from pipeline.loading.batch import Batch
-from pipeline.loading.delivery import Delivery
-from pipeline.loading.folders import DEFAULT_CACHE_GB, open_folder
-from pipeline.loading.steps import Steps
-from pipeline.loading.stored_split import StoredSplit
-from pipeline.loading.transfer import usable_device
+from pipeline.loading.reader import SplitReader
 
 
-class ShardLoader:
+class ShardLoader(SplitReader):
     """Batches of one split of a built dataset. See docs/loading.md.
 
     Each `for` loop serves a new epoch, unless `set_epoch` or `load_state_dict` has said where it starts.
     """
 
-    def __init__(
-        self,
-        path: str | Path,
-        split: str = "train",
-        *,
-        shuffle: bool | None = None,
-        seed: int = 0,
-        device: torch.device | str | int = "cpu",
-        rank: int | None = None,
-        world_size: int | None = None,
-        regroup: bool = False,
-        preload: bool = False,
-        time_major: bool = False,
-        cache_dir: str | Path | None = None,
-        cache_gb: float = DEFAULT_CACHE_GB,
-    ) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            world_size = torch.distributed.get_world_size() if world_size is None else world_size
-            rank = torch.distributed.get_rank() if rank is None and world_size > 1 else rank
-        if rank is None and (world_size or 1) > 1:
-            raise ConfigError("With world_size, give rank too, or initialise torch.distributed first.")
-        self._stored = StoredSplit(open_folder(path, cache_dir, cache_gb), split)
-        self.manifest, self.split, self.device = self._stored.manifest, split, usable_device(device)
-        self.rank, self.world_size = rank or 0, 1 if world_size is None else world_size
-        self._steps = Steps(self._stored, shuffle, seed, self.rank, self.world_size, regroup)
-        self._delivery = Delivery(self._steps, self.device, time_major=time_major, preload=preload)
-        self._start(0)
+    batch_sampler = None  # Lightning asks.
 
-    def _start(self, epoch: int) -> None:
+    def _reset(self, epoch: int = 0) -> None:
         self._epoch = epoch
-        self._earlier: list[list[int]] = []  # this epoch's stretches at other world sizes: [world size, steps]
-        self._delivered = 0  # steps since those
+        self._taken: list[list[int]] = []  # this epoch's stretches: [world size, batches a rank, accumulate]
         self._begun = self._finished = self._restored = False
+        self._before_look: dict[str, Any] | None = None
 
     @property
     def epoch(self) -> int:
@@ -68,69 +34,73 @@ class ShardLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A position restored within that epoch is kept."""
+        self._undo_look()
         if self._restored and epoch == self._epoch:
             self._finished = False
         else:
-            self._start(int(epoch))
+            self._reset(int(epoch))
+        self._looked = False
 
     def __len__(self) -> int:
-        """The steps of a whole epoch at this world size, on every rank. A resumed epoch has fewer left."""
-        return len(self._steps)
+        """The batches of a whole epoch at this world size, on every rank. A resumed epoch has fewer left."""
+        return self.batches_a_rank
+
+    _looked = False  # whether the last loop ended at its first batch, as `next(iter(loader))` does
+
+    def _undo_look(self) -> None:
+        if self._before_look:
+            vars(self).update(self._before_look, _before_look=None)
 
     def __iter__(self) -> Iterator[Batch]:
+        follows_look = self._looked
+        self._undo_look()
+        position = ("_epoch", "_taken", "_begun", "_finished", "_restored")
+        before = {name: getattr(self, name) for name in position}
         if self._begun or self._finished:
-            self._start(self._epoch + 1)
-        self._begun, self._restored = True, False
-        own = self._earlier  # If another loop takes over, this one stops counting.
-        for batch in self._delivery.stream(self._steps.table(self._epoch, own)[self._delivered :], self._epoch):
-            self._delivered += self._earlier is own
+            self._reset(self._epoch + 1)
+        # One look is undone. A second in a row is not, or a loop of looks would see one batch for ever.
+        self._begun, self._restored, self._looked = True, False, True
+        self._before_look = None if follows_look else before
+        world_size, earlier, own = self.world_size, self._taken, [self.world_size, 0, self.accumulate]
+        if earlier and earlier[-1][::2] == own[::2]:
+            earlier, own = earlier[:-1], list(earlier[-1])
+        self._taken = taken = [*earlier, own]
+        table = self._steps.table(self._epoch, world_size, earlier)
+        for batch in self._delivery.stream(table, own[1], self._epoch, self.rank):
+            own[1] += 1
             yield batch
-        self._finished |= self._earlier is own
-
-    def _settings(self) -> dict[str, Any]:
-        steps = self._steps
-        return {"seed": steps.seed, "shuffle": steps.shuffle, "regroup": steps.regroup}
+            if self._taken is taken:  # Otherwise another loop has taken over.
+                self._looked, self._before_look = False, None
+        if self._taken is taken:
+            self._finished, self._looked, self._before_look = True, False, None
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. It counts the batches that have been handed out, not those on their way."""
-        taken = [*self._earlier, *([[self.world_size, self._delivered]] if self._delivered else [])]
-        position = {"epoch": self._epoch, "taken": taken, "finished": self._finished}
-        return {
-            "dataset": self._stored.identity,
-            "shards_at_once": self._stored.shards_at_once,
-            "shards": len(self._stored.split.shards) if self._stored.shards_at_once else None,
-            **self._settings(),
-            **position,
-        }
+        taken = [list(stretch) for stretch in self._taken if stretch[1]]
+        return self.settings() | {"epoch": self._epoch, "taken": taken, "finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on where the state was saved, with its seed, shuffle and regroup, at any world size."""
-        if state.get("dataset") != self._stored.identity:
+        """Go on where the state was saved, with its seed, shuffle and regroup, at any world size and `accumulate`."""
+        own, afresh = self.settings(), "start an epoch afresh with set_epoch."
+        if state.get("dataset") != own["dataset"]:
             raise DatasetError(
                 f"This state is not of split {self.split!r} of {self.manifest.name} as it is built now.\n"
-                "Build it from the earlier data and config again, or start an epoch afresh with set_epoch."
+                f"Build it from the earlier data and config again, or {afresh}"
             )
-        # A remote split that does not fit its cache is shuffled in groups of shards.
-        own = self.state_dict()
-        if (
-            any(state.get(key, own[key]) != own[key] for key in ("shards_at_once", "shards"))
-            and state["taken"]
-            and not state["finished"]
-        ):
-            raise DatasetError(
-                "This state was saved with another cache_gb or shard size, which gives another order.\nUse the same."
-            )
-        self._steps.restore(**{key: state[key] for key in self._settings()})
-        self._start(int(state["epoch"]))
-        self._earlier = [[int(world_size), int(steps)] for world_size, steps in state["taken"]]
-        if self._earlier and self._earlier[-1][0] == self.world_size:
-            self._delivered = self._earlier.pop()[1]
-        self._finished, self._restored = bool(state["finished"]), True
+        taken = [list(map(int, stretch)) for stretch in state["taken"]]
+        if taken and not state["finished"]:
+            if any(state.get(key, own[key]) != own[key] for key in ("shards_at_once", "shards")):
+                raise DatasetError(
+                    "This state has another cache_gb or shard size, and so another order.\nUse the same."
+                )
+            if state["shuffle"] and any(len(stretch) == 2 and stretch[0] > 1 for stretch in taken):
+                problem = "prepad 0.2 saved this state in mid-epoch, and dealt batches to ranks in another way."
+                raise DatasetError(f"{problem}\nFinish the epoch with that release, or {afresh}")
+        self._steps.changed(**{key: state[key] for key in ("seed", "shuffle", "regroup")})
+        self._reset(int(state["epoch"]))
+        self._taken, self._table = [[*stretch, 1][:3] for stretch in taken], None
+        self._finished, self._restored, self._looked = bool(state["finished"]), True, False
 
     def largest_batches(self) -> Iterator[Batch]:
         """The few batches that need most memory. Train a step on each first, to run out of it now or never."""
         return (self._delivery.one(self._steps.alone(batch)) for batch in self._steps.largest())
-
-    def origins(self, rows: Any) -> list[tuple[str, int] | None]:
-        """The file and line of each of `batch.row`; None for filler."""
-        return self._stored.origins(torch.as_tensor(rows).flatten().tolist())

@@ -25,6 +25,7 @@ class MixedLoader:
         *,
         seed: int = 0,
         steps: int | None = None,
+        unlike_ids: bool = False,
     ) -> None:
         if (
             weights.keys() != loaders.keys()
@@ -32,14 +33,18 @@ class MixedLoader:
             or not sum(weights.values())
         ):
             raise ConfigError(f"Give a weight of 0 or more to each of {list(loaders)}, not {dict(weights)}.")
-        self._loaders, self._seed = dict(loaders), seed
+        if any(loader.accumulate > 1 for loader in loaders.values()):
+            raise ConfigError("A mix draws single batches, so its loaders cannot have `accumulate`.")
+        if not unlike_ids:
+            _refuse_unlike_ids(loaders)
+        self._loaders, self._seed, self._steps = dict(loaders), seed, steps
         self._borders = np.cumsum([weights[name] for name in loaders]) / sum(weights.values())
-        self._length = sum(map(len, loaders.values())) if steps is None else steps
         self._running: dict[str, Iterator[Batch]] = {}
         self._epoch = self._step = 0
+        self._looked, self._before_look = False, dict[str, Any]()
 
     def __len__(self) -> int:
-        return self._length
+        return sum(map(len, self._loaders.values())) if self._steps is None else self._steps
 
     @property
     def epoch(self) -> int:
@@ -48,9 +53,7 @@ class MixedLoader:
 
     def _schedule(self) -> np.ndarray:
         # Evenly spaced points, moved on by the golden ratio each loop, give even a tiny weight its share in time.
-        points = (
-            hashed_order(self._length, self._seed, self._epoch) + (0.5 + 0.6180339887 * self._epoch) % 1
-        ) / self._length
+        points = (hashed_order(len(self), self._seed, self._epoch) + (0.5 + 0.6180339887 * self._epoch) % 1) / len(self)
         return np.searchsorted(self._borders[:-1], points, "right")
 
     def _next_from(self, name: str) -> Batch:
@@ -60,15 +63,22 @@ class MixedLoader:
         return batch
 
     def __iter__(self) -> Iterator[Batch]:
+        follows_look = self._looked
+        if self._before_look:  # As in `ShardLoader`, one look is undone.
+            self.load_state_dict(self._before_look)
+        if self._step >= len(self):  # Lightning stops at the last batch, and never asks for more.
+            self._epoch, self._step = self._epoch + 1, 0
+        self._looked, self._before_look = True, {} if follows_look else self.state_dict()
         names = list(self._loaders)
         for choice in self._schedule()[self._step :].tolist():
             batch = self._next_from(names[choice])
             self._step += 1
             yield batch
+            self._looked, self._before_look = False, {}
         self._epoch, self._step = self._epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        position = {"seed": self._seed, "epoch": self._epoch, "step": self._step, "steps": self._length}
+        position = {"seed": self._seed, "epoch": self._epoch, "step": self._step, "steps": len(self)}
         return position | {"loaders": {name: loader.state_dict() for name, loader in self._loaders.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -78,5 +88,21 @@ class MixedLoader:
             )
         for name, loader in self._loaders.items():
             loader.load_state_dict(state["loaders"][name])
-        self._seed, self._epoch, self._step, self._length = (state[key] for key in ("seed", "epoch", "step", "steps"))
-        self._running = {}
+        self._seed, self._epoch, self._step, self._steps = (state[key] for key in ("seed", "epoch", "step", "steps"))
+        self._running, self._looked, self._before_look = {}, False, {}
+
+
+def _refuse_unlike_ids(loaders: Mapping[str, ShardLoader]) -> None:
+    meanings: dict[str, tuple[str, Any]] = {}
+    for name, loader in loaders.items():
+        manifest = loader.manifest
+        for output in manifest.splits[loader.split].layout.outputs:
+            info, key = manifest.fields.get(output.field), manifest.rename.get(output.key, output.key)
+            if info and (info.classes or (info.vocabulary and output.key.endswith(("_ids", "labels")))):
+                meaning = info.vocabulary.bare_file.checksum if info.vocabulary else info.classes
+                first, known = meanings.setdefault(key, (name, meaning))
+                if known != meaning:
+                    raise ConfigError(
+                        f"{first} and {name} differ in vocabulary or classes: an id in {key} would mean two things.\n"
+                        "Build both with the same tokenizer and `classes`. If that is meant, pass unlike_ids=True."
+                    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,18 +18,22 @@ _ATTENTION_SPAN = 2048  # About the length at which a Transformer's attention co
 
 
 class StepTotals(NamedTuple):
-    """Of one step, over all ranks."""
+    """Of one step, over all its batches on all ranks."""
 
     examples: int
     tokens: int  # supervised ones
 
 
 class Step(NamedTuple):
+    """What one rank is served at one time."""
+
     batch: int  # the stored batch
     slots: np.ndarray | None  # its rows, under `regroup`
     is_filler: bool
     examples: int
     totals: StepTotals
+    ends_step: bool = True
+    epoch: int = 0
 
 
 @dataclass
@@ -37,33 +41,31 @@ class Steps:
     """Which stored batch one rank takes at each step of each epoch."""
 
     stored: StoredSplit
-    shuffle: bool | None  # None: for `train` alone
+    shuffle: bool | None  # None: for the training split alone
     seed: int
-    rank: int
-    world_size: int
     regroup: bool
+    accumulate: int = 1
 
     def __post_init__(self) -> None:
-        self.shuffle = self.stored.name == "train" if self.shuffle is None else self.shuffle
+        self.shuffle = self.stored.name == self.stored.manifest.training_split if self.shuffle is None else self.shuffle
         try:
             self.seed = int(self.seed)
         except (TypeError, ValueError):
             raise ConfigError(f"seed must be an integer, not {self.seed!r}.") from None
-        if not 0 <= self.rank < self.world_size:
-            raise ConfigError(
-                f"rank must be from 0 to world_size - 1, but rank is {self.rank} and world_size {self.world_size}."
-            )
+        if not isinstance(self.accumulate, int) or self.accumulate < 1:
+            raise ConfigError(f"accumulate must be a whole number from 1 up, not {self.accumulate!r}.")
         if self.regroup and self.stored.shards_at_once:
             raise ConfigError(
                 "regroup reads from many shards at once. Raise cache_gb to hold the split, or leave it off."
             )
+        self._last_totals: tuple[Any, StepTotals] = None, StepTotals(0, 0)
 
-    def __len__(self) -> int:
-        return -(-len(self.stored) // self.world_size)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Steps, (self.stored, self.shuffle, self.seed, self.regroup, self.accumulate)
 
-    def restore(self, shuffle: bool, seed: int, regroup: bool) -> None:
-        replace(self, seed=seed, regroup=regroup)  # It raises before anything has changed.
-        self.shuffle, self.seed, self.regroup = shuffle, seed, regroup
+    def changed(self, **settings: Any) -> "Steps":
+        vars(self).update(vars(replace(self, **settings)))  # That raises before anything has changed.
+        return self
 
     @cached_property
     def _derived_keys(self) -> DerivedKeys:
@@ -84,30 +86,42 @@ class Steps:
         return np.array([index.widths[:, layout.axis_numbers(spec)].prod(1) for spec in layout.sequences])
 
     @cached_property
-    def _costs(self) -> np.ndarray:
-        return np.asarray(self.stored.plan.index.heights * (self._areas * (_ATTENTION_SPAN + self._areas)).sum(0))
+    def _sizes(self) -> order.Sizes:
+        areas = self._areas
+        return order.Sizes(self.stored.plan.index.heights * (areas * (_ATTENTION_SPAN + areas)).sum(0), areas.sum(0))
 
-    def table(self, epoch: int, taken: Sequence[Sequence[int]] = ()) -> np.ndarray:
-        """[steps, world_size]: the stored batches that are left of an epoch."""
-        stored, costs = self.stored, self._costs if self.shuffle else None
+    def table(self, epoch: int, world_size: int, taken: Sequence[Sequence[int]] = ()) -> np.ndarray:
+        """[batches of one rank, world_size]: the stored batches that are left of an epoch."""
+        stored, sizes = self.stored, self._sizes if self.shuffle else None
         batches = np.arange(len(stored))
         if self.shuffle:
             batches = order.shuffled(len(stored), self.seed, epoch, stored.shard_of, stored.shards_at_once)
-        return order.deal(order.remaining(batches, taken, costs), self.world_size, costs)
+        return order.deal(order.remaining(batches, taken, sizes), world_size, self.accumulate, sizes)
 
-    def step(self, batches: Sequence[int], epoch: int) -> Step:
-        """This rank's part in one row of `table`."""
-        real = [batch for batch in batches if batch != order.NO_BATCH]
-        slots: Sequence[np.ndarray | None] = [None] * len(real)
-        if self.regroup:
-            slots = [self._regrouping.slots(batch, self.seed, epoch) for batch in real]
-            weights = [self.stored.plan.weights[some].sum(0, np.int64).tolist() for some in slots]
-        else:
-            weights = [self._weights[batch] for batch in real]
-        totals = StepTotals(*map(sum, zip(*weights, strict=True)))
-        if self.rank >= len(real):
-            return Step(real[0], None, True, 0, totals)
-        return Step(real[self.rank], slots[self.rank], False, weights[self.rank][0], totals)
+    def _weight(self, batch: int, epoch: int) -> tuple[list[int], np.ndarray | None]:
+        """Its examples and supervised tokens, and under `regroup` its rows."""
+        if not self.regroup:
+            return self._weights[batch], None
+        slots = self._regrouping.slots(batch, self.seed, epoch)
+        return self.stored.plan.weights[slots].sum(0, np.int64).tolist(), slots
+
+    def step(self, table: np.ndarray, index: int, epoch: int, rank: int) -> Step:
+        """One rank's part in one row of a table."""
+        first, row = index - index % self.accumulate, table[index].tolist()
+        is_filler, ends_step = row[rank] == order.NO_BATCH, index + 1 in (first + self.accumulate, len(table))
+        batch = row[0 if is_filler else rank]
+        weight, slots = self._weight(batch, epoch)
+        members = table[first : first + self.accumulate].ravel().tolist()
+        known, totals = self._last_totals
+        if known != (epoch, members):
+            weights = [
+                weight if each == batch else self._weight(each, epoch)[0] for each in members if each != order.NO_BATCH
+            ]
+            totals = StepTotals(*map(sum, zip(*weights, strict=True)))
+            self._last_totals = (epoch, members), totals
+        return Step(
+            batch, None if is_filler else slots, is_filler, 0 if is_filler else weight[0], totals, ends_step, epoch
+        )
 
     def alone(self, batch: int) -> Step:
         """A stored batch outside any epoch."""

@@ -30,8 +30,9 @@ def _table_path(folder: LocalFolder, tables: dict[str, StoredFile], name: str) -
 class StoredSplit:
     """One split of a built dataset."""
 
-    def __init__(self, folder: LocalFolder, name: str, manifest: Manifest | None = None) -> None:
+    def __init__(self, folder: LocalFolder, name: str | None = None, manifest: Manifest | None = None) -> None:
         manifest = manifest or folder.manifest()
+        name = name or manifest.training_split
         if name not in manifest.split_names:
             raise DatasetError(
                 f"{manifest.name} has no split {name!r}. {suggestion(name, manifest.split_names, 'Splits')}"

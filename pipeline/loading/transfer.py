@@ -1,6 +1,7 @@
 """From narrow, read-only NumPy arrays to tensors of the caller's own, on the device."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,16 +63,18 @@ class StagedTransfer(Transfer):
             contents.append((key, size, size + array.nbytes, array.dtype.name, array.shape))
             size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
         on_gpu = self.device.type == "cuda"
-        staged = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-        memory = staged.numpy()
-        for key, start, stop, dtype, shape in contents:
-            memory[start:stop].view(dtype).reshape(shape)[...] = arrays[key]
-        if not on_gpu:
-            return _Parcel(staged, contents, None)
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self.device)
-        with torch.cuda.stream(self._stream):
-            return _Parcel(staged.to(self._stream.device, non_blocking=True), contents, self._stream.record_event())
+        # Pinning, and leaving the side stream, would otherwise make a context on the process's current GPU.
+        with torch.cuda.device(self.device) if on_gpu else nullcontext():
+            staged = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+            memory = staged.numpy()
+            for key, start, stop, dtype, shape in contents:
+                memory[start:stop].view(dtype).reshape(shape)[...] = arrays[key]
+            if not on_gpu:
+                return _Parcel(staged, contents, None)
+            if self._stream is None:
+                self._stream = torch.cuda.Stream(self.device)
+            with torch.cuda.stream(self._stream):
+                return _Parcel(staged.to(self._stream.device, non_blocking=True), contents, self._stream.record_event())
 
     def receive(self, sent: _Parcel) -> dict[str, Tensor]:
         if sent.arrived is not None:

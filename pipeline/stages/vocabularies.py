@@ -15,7 +15,7 @@ from pipeline.tokenization.spec import SMALL_DATASET, SPEC
 
 
 class Vocabularies(Stage):
-    name, version, is_shared = "vocabularies", 2, True
+    name, version, is_shared = "vocabularies", 3, True
 
     def tasks(self) -> Iterator[Task]:
         graph, split = self.graph, self.dataset.training_split

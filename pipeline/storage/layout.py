@@ -127,6 +127,8 @@ class Vocabulary(Record, Struct, frozen=True):
     bos_id: int | None
     eos_id: int | None
     blank_id: int | None
+    mask_id: int | None = None
+    special_ids: list[int] = []
     files: list[StoredFile] = []  # the tokenizer itself, first
 
     @property

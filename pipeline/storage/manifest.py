@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from pipeline.config.model import training_split
 from pipeline.errors import DatasetError, listed
 from pipeline.files import StoredFile
 from pipeline.record import Record
@@ -89,6 +90,10 @@ class Manifest(Record, Struct, kw_only=True):
     @property
     def split_names(self) -> list[str]:
         return [*self.config["splits"], *self.config["holdout"]]
+
+    @property
+    def training_split(self) -> str:
+        return training_split(self.config["splits"])
 
     def files(self) -> Iterator[StoredFile]:
         yield self.recipe

@@ -21,6 +21,7 @@ _USUAL_SPELLINGS = {
     "unk": ("<unk>", "[UNK]"),
     "bos": ("<s>", "<bos>", "[CLS]", "<|begin_of_text|>", "<|endoftext|>"),
     "eos": ("</s>", "<eos>", "[SEP]", "<|end_of_text|>", "<|endoftext|>"),
+    "mask": ("<mask>", "[MASK]"),
 }
 
 
@@ -75,6 +76,7 @@ def examine(files: Mapping[str, Path]) -> Spec:
         single=_special_tokens(tokenizer.post_processor, 1),
         pair=_special_tokens(tokenizer.post_processor, 2),
         added=added,
+        special_ids=sorted(number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special),
         normalizers=steps(tokenizer.normalizer),
         splitters=steps(tokenizer.pre_tokenizer),
         bpe=bpe,

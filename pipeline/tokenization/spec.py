@@ -60,11 +60,12 @@ class Bpe(Struct, frozen=True):
 class Spec(Struct, frozen=True, dict=True, kw_only=True):
     model: str  # BPE, Unigram, WordPiece, WordLevel, or SentencePiece for a `.model` file
     size: int  # one more than the largest id
-    role_ids: dict[str, int]  # of pad, unk, bos and eos, where there are such
+    role_ids: dict[str, int]  # of pad, unk, bos, eos and mask, where there are such
     role_tokens: dict[str, str]
     single: SpecialTokens | None  # None if the tokenizer's template leaves a text out or repeats it
     pair: SpecialTokens | None
     added: list[AddedToken] = []
+    special_ids: list[int] = []
     normalizers: list[Step] = []
     splitters: list[Step] = []  # the pre-tokenizers
     bpe: Bpe | None = None

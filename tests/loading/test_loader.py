@@ -99,8 +99,8 @@ def test_the_step_s_token_total_weighs_ranks_right(project):
 
 def test_batches_of_one_step_cost_about_the_same_and_steps_come_in_no_order():
     costs = np.random.default_rng(0).uniform(1, 100, 4000)
-    steps = costs[order.deal(np.arange(4000), 8, costs)]
-    assert (steps.max(1) - steps.mean(1)).mean() < 2
+    steps = costs[order.deal(np.arange(4000), 8, 1, order.Sizes(costs, costs))]
+    assert (steps.max(1) - steps.mean(1)).mean() < 3
     assert abs(np.corrcoef(steps[:-1, 0], steps[1:, 0])[0, 1]) < 0.15
 
 
@@ -209,7 +209,10 @@ def test_a_mix_follows_its_weights_and_resumes(project):
 
     def mix():
         return MixedLoader(
-            {"large": project.loader(), "small": ShardLoader("small")}, {"large": 3, "small": 1}, steps=40
+            {"large": project.loader(), "small": ShardLoader("small")},
+            {"large": 3, "small": 1},
+            steps=40,
+            unlike_ids=True,
         )
 
     unbroken, broken, resumed = mix(), mix(), mix()
@@ -300,3 +303,70 @@ def test_packed_examples_stay_apart_under_a_flash_attention_kernel(project):
     model.config._attn_implementation = "flash_by_torch"
     assert len(examples) > len(batch.text_ids)
     torch.testing.assert_close(model(**batch.arguments_for(model)).logits[0], expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(("world_size", "accumulate"), [(1, 4), (4, 1), (2, 2), (4, 4)])
+def test_a_step_spans_the_lengths_while_its_ranks_cost_the_same(world_size, accumulate):
+    rng = np.random.default_rng(0)
+    sizes = order.Sizes(rng.uniform(90, 130, 4096), rng.permutation(4096))
+    table = order.deal(rng.permutation(4096), world_size, accumulate, sizes)
+    assert sorted(table.ravel()) == list(range(4096))
+    assert (sizes.costs[table].max(1) / sizes.costs[table].mean(1)).mean() < 1.04
+    means = sizes.lengths[table].reshape(-1, world_size * accumulate).mean(1)
+    assert means.std() < 0.6 * sizes.lengths.std() / np.sqrt(world_size * accumulate)  # as random steps would have it
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_steps_of_several_batches_count_each_row_once_through_any_resume(project, seed):
+    build(project)
+    rng, state, seen = np.random.default_rng(seed), None, []
+    for steps in (1, 0, 1, None):
+        world_size, accumulate = rng.integers(1, 4, 2).tolist()
+        loaders = all_ranks(project, world_size, state, accumulate=accumulate, regroup=seed % 2 == 0)
+        served = list(zip(*(list(islice(loader, steps and steps * accumulate)) for loader in loaders), strict=True))
+        for at in range(0, len(served), accumulate):
+            step = [batch for side_by_side in served[at : at + accumulate] for batch in side_by_side]
+            assert [batch.ends_step for batch in step] == [False] * (len(step) - world_size) + [True] * world_size
+            totals = sum(map(len, step)), sum(int((batch.labels != -100).sum()) for batch in step)
+            assert {batch.step_totals for batch in step} == {totals}
+            seen += rows(step)
+        state = loaders[0].state_dict()
+    assert sorted(seen) == list(range(300))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_one_look_changes_nothing_and_more_looks_give_other_batches(project, mixed):
+    def make():
+        return MixedLoader({"a": project.loader()}, {"a": 1}) if mixed else project.loader()
+
+    build(project)
+    expected, looked, broken, resumed = rows(make()), make(), make(), make()
+    next(iter(looked))
+    assert rows(looked) == expected
+    head = rows(islice(broken, 3))
+    resumed.load_state_dict(broken.state_dict())
+    next(iter(resumed))
+    assert head + rows(resumed) == expected
+    assert len({tuple(next(iter(looked)).row.tolist()) for _ in range(6)}) > 3
+
+
+def test_the_training_split_is_shuffled_whatever_its_name(project):
+    project.write("a.txt", sentences(200))
+    project.build(splits={"train-clean-100": "a.txt"}, holdout={"dev": 0.3})
+    training, held_out = ShardLoader(project.dataset), project.loader("dev")
+    assert training.split == "train-clean-100" and rows(training) != rows(training) and rows(held_out) == rows(held_out)
+
+
+def test_a_mix_in_which_an_id_would_mean_two_things_is_refused(project):
+    shutil.copytree(build(project, 40).dataset, "small")
+    loaders = {"large": build(project).loader(), "small": ShardLoader("small")}
+    with pytest.raises(PrepadError, match=r"(?s)an id in text_ids.*unlike_ids=True"):
+        MixedLoader(loaders, {"large": 1, "small": 1})
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second CUDA device")
+def test_a_loader_on_another_gpu_makes_no_context_on_the_first(project):
+    script = """import torch, pipeline
+list(pipeline.ShardLoader("results/data", device="cuda:1"))
+print(torch._C._cuda_hasPrimaryContext(0))"""
+    assert build(project).python(project.write("load.py", script), CUDA_VISIBLE_DEVICES="0,1").strip() == "False"

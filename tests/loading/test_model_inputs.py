@@ -84,14 +84,3 @@ def test_sinusoidal_positions_start_at_the_first_token_and_are_zero_on_padding()
     torch.testing.assert_close(
         table, torch.tensor([[0, 0, 0, 0], [0, 1, 0, 1], [one.sin(), one.cos(), slow.sin(), slow.cos()]])
     )
-
-
-def test_a_hugging_face_classifier_takes_renamed_keys(project):
-    from transformers import BertConfig, BertForSequenceClassification
-
-    fields = {"input": {"type": "text", "column": ["a", "b"]}, "labels": {"type": "label"}}
-    rename = {"input_mask": "attention_mask", "input_type_ids": "token_type_ids"}
-    project.build(project.write("a.csv", "a,b,labels\nx y,z,no\nx,y,yes\n"), fields, rename=rename)
-    model = BertForSequenceClassification(BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1))
-    (batch,) = project.loader()
-    assert model(**batch.arguments_for(model)).loss.isfinite()

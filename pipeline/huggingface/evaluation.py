@@ -1,0 +1,84 @@
+"""Evaluation over batches of any size: a loss that weighs every label alike, and outputs in source order."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from transformers.trainer_pt_utils import nested_numpify
+
+from pipeline.loading.batch import Batch
+from pipeline.loading.dataset import ShardDataset
+from pipeline.storage.layout import IGNORED
+
+
+def label_count(inputs: dict[str, Any], batch: Batch) -> Tensor:
+    """What a model's mean loss is the mean of: labelled tokens or examples. It is 0 for a filler."""
+    labels = inputs.get("labels")
+    if labels is None or labels.is_floating_point() or batch.is_filler:
+        return batch.example_weights.new_tensor(len(batch), dtype=torch.int64)
+    return (labels != IGNORED).sum()
+
+
+def without_filler_rows(inputs: dict[str, Any], is_real: Tensor) -> dict[str, Any]:
+    return inputs if is_real.all() else {k: v[is_real] if isinstance(v, Tensor) else v for k, v in inputs.items()}
+
+
+class Evaluation:
+    """Stands in for an evaluation's DataLoader, and records what the trainer makes of each batch."""
+
+    def __init__(self, dataset: ShardDataset, inputs_of: Callable[..., dict[str, Any]], *, is_counted: bool) -> None:
+        """`is_counted` is false on a rank that sees the same batches as another, under tensor parallelism."""
+        self.shards, self._inputs_of, self._is_counted = dataset, inputs_of, is_counted
+        self.wants_outputs = False
+        self._losses: list[tuple[float, int]] = []
+        self._outputs: list[tuple[np.ndarray, Any]] = []
+
+    def __len__(self) -> int:
+        return self.shards.batches_a_rank
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for index in range(len(self)):
+            batch = self.shards.batch_at(0, index, blank_filler=False)
+            inputs, rows = self._inputs_of(batch, keep_packed=not self.wants_outputs), batch[batch.naming.served("row")]
+            if not batch.naming.layout.packed:
+                inputs = without_filler_rows(inputs, rows >= 0)
+            self._is_filler, self._rows, self.count = batch.is_filler, rows[rows >= 0], label_count(inputs, batch)
+            yield inputs
+
+    def record(self, loss: Tensor | None, outputs: Any) -> None:
+        """For the batch that was served last. Each tensor of `outputs` has a row for each of its examples."""
+        if self._is_filler or not self._is_counted:
+            return
+        if loss is not None and (count := int(self.count)):
+            self._losses.append((float(loss) * count, count))
+        if self.wants_outputs:
+            self._outputs.append(
+                (self._rows.cpu().numpy(), [each if each is None else nested_numpify(each) for each in outputs])
+            )
+
+    def results(self) -> tuple[float | None, list[Any]]:
+        """Of all ranks: the mean loss, and each of the outputs."""
+        losses, outputs = gather_object(self._losses), gather_object(self._outputs)
+        loss = sum(total for total, _ in losses) / sum(count for _, count in losses) if losses else None
+        if not outputs:
+            return loss, [None] * 3
+        rows, blocks = zip(*outputs, strict=True)
+        places = np.argsort(np.argsort(np.concatenate(rows), kind="stable"))
+        return loss, _joined(blocks, np.split(places, np.cumsum(list(map(len, rows)))[:-1]))
+
+
+def _joined(blocks: Any, places: list[np.ndarray]) -> Any:
+    """Each block's rows go to its places, and are padded with -100 as `Trainer` pads them."""
+    first = blocks[0]
+    if isinstance(first, list | tuple):
+        return type(first)(_joined(each, places) for each in zip(*blocks, strict=True))
+    if not isinstance(first, np.ndarray) or not first.ndim:
+        return None
+    shape = sum(map(len, places)), *np.max([block.shape for block in blocks], 0)[1:]
+    joined = np.full(shape, IGNORED, np.result_type(first.dtype, np.int8))
+    for block, own in zip(blocks, places, strict=True):
+        joined[(own, *map(slice, block.shape[1:]))] = block
+    return joined
