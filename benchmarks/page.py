@@ -95,6 +95,7 @@ def tables(results):
                 for run in training["runs"]
             ],
         ),
+        "inference": comparison(results, "predict", "s"),
         "trainers": table(
             ["trainer", "steps", "s", "faster by", "test accuracy"],
             [

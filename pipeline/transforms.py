@@ -29,7 +29,7 @@ def mask_tokens(
         return partial(mask_tokens, probability=probability, field=field, mask_id=mask_id)
     naming = batch.naming
     field = field or (next(iter(naming.vocabularies)) if len(naming.vocabularies) == 1 else None)
-    if field not in naming.vocabularies:
+    if field is None or field not in naming.vocabularies:
         raise ConfigError(f"Say which field to mask, as in mask_tokens(field=...): {listed(naming.vocabularies)}.")
     vocabulary, ids = naming.vocabularies[field], batch[naming.served(f"{field}_ids")]
     if (mask_id := vocabulary.mask_id if mask_id is None else mask_id) is None:

@@ -5,9 +5,14 @@ import runpy
 import sys
 
 import pytest
+import sacrebleu
 import torch
+from seqeval.metrics import f1_score
+from tokenizers import Tokenizer
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from examples import tagger
+from pipeline import ShardLoader, build
 from tests.loading.tiny import tiny
 from tests.project import BERT, REPOSITORY, SMOL, T5, pretrained, sentences
 
@@ -135,3 +140,47 @@ def test_the_seq2seq_trainer_fine_tunes_and_generates(project, hub, monkeypatch,
 def test_prepad_takes_five_lines_of_a_trainer_s_example(path):
     code = path.read_text().split('"""')[2]
     assert len(re.findall(r"^(?!from).*(Shard|arguments_for|step_totals|ends_step|manifest)", code, re.MULTILINE)) <= 5
+
+
+def test_the_translator_scores_in_source_order_and_the_references_score_100(project, corpora):
+    for path in (*(corpora / "multi30k").iterdir(), EXAMPLES / "translator.yaml"):
+        (project.root / path.name).symlink_to(path)
+    folder = build("translator.yaml", quiet=True)["multi30k"]
+    references = (project.root / "val.de").read_text().split("\n")[:-1]
+    *translations, score = project.python(EXAMPLES / "translator.py", folder, "--epochs=1").split("\n")[:-1]
+    assert score == f"BLEU {sacrebleu.corpus_bleu(translations, [references]).score:.1f}" and float(score[5:]) > 3
+
+    valid, rows, decoded = ShardLoader(folder, "valid"), [], []
+    tokenizer = Tokenizer.from_file(str(folder / valid.manifest.fields["target"].vocabulary.files[0].path))
+    for batch in valid:
+        rows += batch.row.tolist()
+        decoded += tokenizer.decode_batch(batch.target_ids.tolist())
+    assert (
+        valid.manifest.splits["train"].rows_left_out
+        and valid.manifest.splits["valid"].statistics["target"].longest > 48
+    )
+    assert sacrebleu.corpus_bleu(valid.in_source_order(rows, decoded), [references]).score == pytest.approx(100)
+
+
+def test_the_tagger_scores_as_one_sentence_at_a_time_does(project, corpora):
+    train, valid = sorted((corpora / "wnut17").glob("*.conll"), key=lambda path: "train" not in path.name)
+    fields = {
+        "words": {"type": "text", "tokenizer": {"kind": "bpe", "vocab_size": 2000}},
+        "tags": {"type": "tags", "of": "words"},
+    }
+    project.build(splits={"train": train, "valid": valid}, fields=fields, batching={"max_frames": 1024})
+    model, loader = tagger.trained(project.loader(), 4), project.loader("valid")
+    lines = [
+        [line.split("\t") for line in block.split("\n")] for block in re.split(r"\n\s*\n", valid.read_text().strip())
+    ]
+    true, alone, classes = (
+        [[tag for _, tag in sentence] for sentence in lines],
+        [],
+        loader.manifest.fields["tags"].classes,
+    )
+    for sentence in lines:
+        batch = loader.encode([{"words": [word for word, _ in sentence]}])
+        alone += tagger.by_word(model(batch.words_ids, batch.words_mask).argmax(2), batch, classes)
+    in_batches = tagger.tag_split(model, loader)
+    assert in_batches == (true, alone) and f1_score(*in_batches) == f1_score(true, alone) > 0.01
+    assert "F1 " in project.python(EXAMPLES / "tagger.py", project.dataset, "--epochs=1")

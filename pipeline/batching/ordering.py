@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.batching.bounds import Bounds
-from pipeline.ragged import narrowed, run_offsets
+from pipeline.ragged import Ragged, narrowed, positions_within, run_offsets
 
 _SAMPLE = 200_000
 _WORTH_BANDS = 4  # rows
@@ -36,6 +36,13 @@ def mixed(keys: np.ndarray) -> np.ndarray:
         keys *= np.uint64(factor)
     keys ^= keys >> np.uint64(31)
     return keys
+
+
+def fingerprints(rows: Ragged, starts: np.ndarray | None = None) -> np.ndarray:
+    """A hash of each row's integers and their positions. Given their `starts`, a row's pieces add up to the whole."""
+    positions = positions_within(rows.lengths) + (0 if starts is None else np.repeat(starts, rows.lengths))
+    placed = mixed(rows.values.astype(np.uint64) + (positions << 40).view(np.uint64))
+    return rows.with_values(placed.view(np.int64)).row_sums().view(np.uint64)
 
 
 def ascending(keys: np.ndarray) -> np.ndarray:

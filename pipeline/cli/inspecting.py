@@ -45,7 +45,7 @@ def _details(manifest: "Manifest") -> Iterator[str]:
         for split_name, split in manifest.splits.items():
             spec = next((spec for spec in (*split.layout.sequences, *split.layout.arrays) if spec.field == name), None)
             if spec is None:
-                yield f"  {split_name}: absent"
+                yield f"  {split_name}: {'[B] strings' if name in split.layout.strings else 'absent'}"
                 continue
             shape = ", ".join(["B", *("TS"[len(spec.axes) - 1] + "L")[: len(spec.axes)], *map(str, spec.tail)])
             sizes = ""

@@ -1,15 +1,20 @@
 """Settings of a dataset. The descriptions are the config reference."""
 
+import re
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from pipeline.config.settings import Positive, Settings, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
 Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
+_FOR_EVALUATION = re.compile(
+    r"^(?!.*train)(.*[\W_])?(test[ab]?|dev|val|valid|validation|eval)([\W\d_]|$)", re.IGNORECASE
+)
 
 
 class LazyStrategy(StrEnum):
@@ -78,8 +83,11 @@ class Dataset(Settings, frozen=True, kw_only=True):
         Meta(min_length=1),
         doc("For each split a path, glob or folder, a list of them, line-aligned files by column, or your own source."),
     ]
-    fields: Annotated[dict[str, dict[str, Any]], Meta(min_length=1), doc("What a batch holds. See the field types.")]
-    batching: Annotated[Batching, doc("How rows are grouped.")]
+    fields: Annotated[dict[str, dict[str, Any]], doc("What a batch holds. Required, unless `like` gives them.")] = {}
+    batching: Annotated[Batching, doc("How rows are grouped. Required, unless `like` gives it.")] = Batching()
+    like: Annotated[
+        str | None, doc("A dataset of this config, or a built folder, whose vocabularies and classes are used.")
+    ] = None
     read: Annotated[Read, doc("For files that need more than their name to be read.")] = Read()
     transform: Annotated[str | None, doc("`file.py:function`, a hook that cleans or filters records.")] = None
     transform_files: Annotated[list[str], doc("Data files that the hook opens: paths, globs or folders.")] = []
@@ -88,6 +96,12 @@ class Dataset(Settings, frozen=True, kw_only=True):
         dict[str, Annotated[float, Meta(gt=0, lt=1)]], doc("Shares of `train` to split off: `{valid: 0.05}`.")
     ] = {}
     holdout_seed: Annotated[int, Meta(ge=0, lt=2**62), doc("Seeds the content hash behind `holdout`.")] = 0
+    holdout_by: Annotated[
+        str | list[str], doc("Columns, such as a speaker, whose rows stay on one side. Default: the inputs.")
+    ] = []
+    filter_splits: Annotated[
+        list[str], doc("Further splits in which settings may leave rows out, as they do in `train`.")
+    ] = []
     rename: Annotated[dict[str, str], doc("Batch keys to serve under another name.")] = {}
     shards: Annotated[Shards, doc("How batches are stored.")] = Shards()
     lazy: Annotated[LazyStrategy, doc("Which work waits for the training job.")] = LazyStrategy.NONE
@@ -98,6 +112,22 @@ class Dataset(Settings, frozen=True, kw_only=True):
     def training_split(self) -> str:
         return training_split(self.splits)
 
+    def is_training(self, split: str) -> bool:
+        return is_training(split, self.splits)
+
+    def read_as(self, split: str) -> str:
+        """A holdout's rows are read as those of the training split."""
+        return self.training_split if split in self.holdout else split
+
+    def filters(self, split: str | None) -> bool:
+        """Whether settings may leave rows of this split out. An evaluation split stays whole."""
+        return split is not None and (self.is_training(split) or split in self.holdout or split in self.filter_splits)
+
+    def batching_of(self, split: str) -> Batching:
+        """In a split that stays whole, a long row that would have been left out makes a batch of its own."""
+        drops = self.batching.oversize == "drop" or any(own.get("overflow") == "drop" for own in self.fields.values())
+        return replace(self.batching, oversize="alone") if drops and not self.filters(split) else self.batching
+
     @property
     def keeps_tokens(self) -> bool:
         return self.cache != CacheStrategy.NONE or self.lazy == LazyStrategy.PROCESS
@@ -105,7 +135,12 @@ class Dataset(Settings, frozen=True, kw_only=True):
 
 def training_split(names: Collection[str]) -> str:
     """The split that vocabularies and classes come from."""
-    return "train" if "train" in names else next(iter(names))
+    return "train" if "train" in names else min(names, key=lambda name: bool(_FOR_EVALUATION.search(name)))
+
+
+def is_training(split: str, names: Collection[str]) -> bool:
+    """A dataset that holds only a test set has no split to shuffle and filter."""
+    return split == training_split(names) and not _FOR_EVALUATION.search(split)
 
 
 class Config(Settings, frozen=True, kw_only=True):

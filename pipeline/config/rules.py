@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pipeline.config.model import Batching, Dataset, Read
 from pipeline.config.parsing import error_at
 from pipeline.config.settings import Problem
+from pipeline.errors import suggestion
 
 _NAME = re.compile(r"\w[\w.-]{0,99}")  # Names become parts of file names.
 
@@ -15,6 +16,8 @@ _NAME = re.compile(r"\w[\w.-]{0,99}")  # Names become parts of file names.
 def checked_dataset(name: str, dataset: Dataset) -> Dataset:
     if dataset.read.delimiter in ("tab", "\\t"):
         dataset = replace(dataset, read=replace(dataset.read, delimiter="\t"))
+    if isinstance(dataset.holdout_by, str):
+        dataset = replace(dataset, holdout_by=[dataset.holdout_by])
     for path, problem in _problems(name, dataset):
         raise error_at(f"datasets.{name}{path}", problem)
     return dataset
@@ -26,6 +29,8 @@ def _problems(name: str, dataset: Dataset) -> Iterator[Problem]:
         for item in group:
             if not _NAME.fullmatch(item):
                 yield path, f"the name {item!r} may hold only letters, digits, '_', '-' and '.', 100 at most."
+    if not dataset.fields and not dataset.like:
+        yield ".fields", "this key is required."
     yield from read_problems(dataset.read)
     yield from _split_problems(dataset)
     if dataset.transform is not None and not re.fullmatch(r".+:\w+", dataset.transform):
@@ -49,6 +54,11 @@ def _split_problems(dataset: Dataset) -> Iterator[Problem]:
             yield f".splits.{split}", "name at least one file."
     for split in dataset.holdout.keys() & dataset.splits.keys():
         yield f".holdout.{split}", "a split of this name is listed under `splits` already."
+    for split in dataset.filter_splits:
+        if split not in (*dataset.splits, *dataset.holdout):
+            yield ".filter_splits", f"there is no split {split!r}. {suggestion(split, dataset.splits, 'Splits')}"
+    if dataset.holdout_by and not dataset.holdout:
+        yield ".holdout_by", "this needs `holdout`."
     if sum(dataset.holdout.values()) >= 1:
         yield ".holdout", "the shares must add up to less than 1."
 

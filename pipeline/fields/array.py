@@ -3,11 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from pipeline.config.settings import doc
+from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded, Example, Learned, Shown
 from pipeline.fields.sequence import SequenceField
 from pipeline.fields.values import BadValue, each_value, note_missing, scalar_text, usual_tail
@@ -84,6 +85,13 @@ class Array(SequenceField):
         if learned.sums is not None and learned.sums[0].any():
             mean, squares = learned.sums[1:] / learned.sums[0]
             info.mean, info.variance = mean.tolist(), np.maximum(squares - mean**2, 0).tolist()
+
+    def settings_like(self, info: FieldInfo, settings: Mapping[str, Any]) -> Any:
+        for key in self.taken_by_like:
+            if settings.get(key, own := getattr(self.settings, key)) != own:
+                problem = f"{key} is {own}, but the statistics that `like` gives are for {settings[key]}."
+                raise ConfigError(f"{problem}\nLeave it out, or give the field another name.")
+        return super().settings_like(info, settings)
 
     def show(self, example: Example) -> Shown:
         mask, data, heading = self.shown_mask(example)

@@ -26,6 +26,7 @@ class Context:
     fields: Mapping[str, "Field"]
     folders: Sequence[Path]  # of each piece that is read: what the paths inside it are relative to
     encoder_for: Callable[[str], Any] | None  # the loaded tokenizer that a field defines
+    filters: bool = False  # whether settings may leave rows out: not in an evaluation split, nor in `loader.encode`
 
 
 @dataclass
@@ -77,6 +78,7 @@ class Example(NamedTuple):
     layout: Layout
     fields: Mapping[str, FieldInfo]
     reference_for: Callable[[str], Any]  # a field's tokenizer
+    strings: Mapping[str, str] = {}
 
 
 class Field:
@@ -97,6 +99,8 @@ class Field:
     names_files = False  # Whether its rows name further files, which `linked_files` then lists.
     words_of: str | None = None  # The text field that it has a value for each word of.
     holds_the_gil = False  # Whether `encode` is mostly Python's work, which threads cannot share.
+    can_be_packed = False
+    taken_by_like: tuple[str, ...] = ()  # Under `like`, these settings default to those of the other dataset.
 
     def __init__(self, name: str, settings: Any, context: Context) -> None:
         self.name, self.settings, self.context = name, settings, context
@@ -163,10 +167,15 @@ class Field:
     def finish(self, info: FieldInfo, learned: Learned) -> None:
         """Write what it has learned into its entry of the manifest."""
 
+    def settings_like(self, info: FieldInfo, settings: Mapping[str, Any]) -> Any:
+        """Its settings when it takes what a built dataset's field has learned; None if it learns for itself."""
+        return self.settings if info.type == self.context.dataset.fields[self.name]["type"] else None
+
     def show(self, example: Example) -> Shown:
         specs = [spec for spec in example.layout.arrays if spec.field == self.name and spec.served]
-        value = example.arrays[specs[0].key]
-        value = (value[example.arrays[specs[0].mask]] if specs[0].mask else value).tolist()
+        value: Any = example.arrays[specs[0].key]
+        value = value[example.arrays[specs[0].mask]] if specs[0].mask else value
+        value = None if specs[0].meaning == "number" and np.isnan(value).any() else value.tolist()
         return Shown(
             {"value": value}, [f"{self.name}: {', '.join(map(str, value)) if isinstance(value, list) else value}"]
         )

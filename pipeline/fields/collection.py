@@ -1,7 +1,7 @@
 """All of a dataset's fields together: their types, the rules between them, and rows in, examples out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -21,8 +21,9 @@ from pipeline.errors import PrepadError, quoted, suggestion
 from pipeline.fields.base import Context, Encoded, Field
 from pipeline.fields.sequence import SequenceField
 from pipeline.fields.tokenized import TokenizedField
+from pipeline.fields.values import spelled_class
 from pipeline.ragged import Ragged, renumbered
-from pipeline.sources.rows import Rejection, Rows, Wanted
+from pipeline.sources.rows import Rejection, Rows, Wanted, as_list
 from pipeline.storage.layout import Layout
 from pipeline.user_code import UserCode
 
@@ -37,7 +38,9 @@ TYPES = {
     "audio": "audio.Audio",
     "array": "array.Array",
     "chat": "chat.Chat",
+    "string": "string.String",
 }
+_NAMES_OF_TARGETS = ("target", "tgt", "output", "answer", "response", "summary")
 
 
 def field_class(type_name: Any, root: Path, path: str = "type") -> type[Field]:
@@ -71,7 +74,7 @@ class Examples:
     supervised: np.ndarray  # its tokens that carry loss,
     opens_row: np.ndarray  # whether it is its row's first window,
     lengths: list[np.ndarray]  # and its length on each of the layout's axes
-    rows_kept: int
+    kept: np.ndarray  # by row
     rows_truncated: int
     bad: list[Rejection]
     left_out: list[Rejection]
@@ -90,39 +93,50 @@ class Fields(dict[str, Field]):
         root: Path = Path(),
         encoder_for: Callable[[str], Any] | None = None,
         folders: Sequence[Path] = (),
+        *,
+        split: str | None = None,
         may_run: Callable[[str], bool] | None = None,
+        classes: Mapping[str, type[Field]] | None = None,
     ) -> None:
-        """A user's type with a file that `may_run` refuses is replaced by a plain `Field`, which can only be shown."""
-        self._dataset, self._root, context = dataset, root, Context(dataset, root, self, folders, encoder_for)
+        """A user's type with a file that `may_run` refuses is replaced by a plain `Field`, which can only be shown.
+
+        A field in `classes` is made from that class, and the code that its type names is left alone.
+        """
+        self._dataset, self._root = dataset, root
+        context = Context(dataset, root, self, folders, encoder_for, dataset.filters(split))
         for name, given in dataset.fields.items():
             if may_run and given["type"] not in TYPES and not _may_run(given["type"], root, may_run):
                 self[name] = Field(name, Field.Settings(), context)
                 continue
-            kind = field_class(given.get("type"), root, f"fields.{name}.type")
+            kind = (classes or {}).get(name) or field_class(given.get("type"), root, f"fields.{name}.type")
             settings = {key: value for key, value in given.items() if key != "type"}
             self[name] = kind(name, parse(settings, kind.Settings, f"fields.{name}"), context)
         self.sequences = {name: field for name, field in self.items() if isinstance(field, SequenceField)}
         self.tokenized = {name: field for name, field in self.items() if isinstance(field, TokenizedField)}
 
-    def checked(self) -> Dataset:
-        """The dataset, with every setting of every field spelled out. The result is its own checked form."""
-        for path, problem in self._problems():
+    def checked(self, taken: Collection[str] = ()) -> Dataset:
+        """The dataset, spelled out. The result is its own checked form. `taken` are the fields that `like` has."""
+        for path, problem in self._problems(taken):
             raise error_at(path, problem)
         for field in self.values():
             field.settings = field.resolved()
         for path, problem in self._key_problems():
             raise error_at(path, problem)
+        return self.spelled_out()
+
+    def spelled_out(self) -> Dataset:
+        """The dataset, with every setting of every field."""
         spelled_out = {
             name: {"type": given["type"]} | msgspec.to_builtins(self[name].settings)
             for name, given in self._dataset.fields.items()
         }
         return replace(self._dataset, fields=spelled_out)
 
-    def _problems(self) -> Iterator[Problem]:
+    def _problems(self, taken: Collection[str]) -> Iterator[Problem]:
         dataset, sequences = self._dataset, self.sequences.values()
         for name, field in self.items():
             yield from ((f"fields.{name}{path}", problem) for path, problem in field.check())
-        learns = dataset.holdout or any(field.needs_train for field in self.values())
+        learns = dataset.holdout or any(field.needs_train for name, field in self.items() if name not in taken)
         if learns and len(dataset.splits) > 1 and "train" not in dataset.splits:
             yield "splits", "vocabularies, classes and holdouts come from the split named `train`. Give one that name."
         if all(field.settings.optional for field in sequences):
@@ -132,8 +146,8 @@ class Fields(dict[str, Field]):
         yield from (
             (f"batching{path}", problem) for path, problem in batching_problems(dataset.batching, len(sequences))
         )
-        if dataset.batching.pack and (len(self) > 1 or not all(field.can_be_packed for field in sequences)):
-            yield "batching.pack", "packing needs exactly one field: chat, or text that is not a pair."
+        if dataset.batching.pack and (len(sequences) > 1 or not all(field.can_be_packed for field in self.values())):
+            yield "batching.pack", "packing needs exactly one field, beside strings: chat, or text that is not a pair."
 
     def _key_problems(self) -> Iterator[Problem]:
         rename, layout = self._dataset.rename, _joined([field.outputs() for field in self.values()])
@@ -172,10 +186,32 @@ class Fields(dict[str, Field]):
         used = dict.fromkeys(column for field in fields for column in (*field.columns, *field.side_columns))
         return Wanted(tuple(required), tuple(column for column in used if column not in required))
 
+    def wanted_in(self, split: str) -> Wanted:
+        """With the columns that decide a holdout."""
+        dataset, wanted = self._dataset, self.wanted
+        if dataset.read_as(split) != dataset.training_split:
+            return wanted
+        required = tuple(dict.fromkeys([*wanted.required, *dataset.holdout_by]))
+        return Wanted(required, tuple(column for column in wanted.optional if column not in required))
+
     @property
-    def hashed_columns(self) -> list[str]:
-        """Those that decide on which side of a holdout a row falls."""
-        return [column for name in sorted(self.sequences) for column in self[name].columns]
+    def _inputs(self) -> list[SequenceField]:
+        """The sequence fields that are no targets, by their settings or their names. If none is left, all of them."""
+        fields = [self.sequences[name] for name in sorted(self.sequences)]
+        inputs = [field for field in fields if not field.is_target and field.name not in _NAMES_OF_TARGETS]
+        return inputs if not all(field.settings.optional for field in inputs) else fields
+
+    @property
+    def input_columns(self) -> list[str]:
+        return list(dict.fromkeys(column for field in self._inputs for column in field.input_columns))
+
+    def sides(self, rows: Rows) -> Iterator[Any]:
+        """For each row, what decides on which side of a holdout it falls."""
+        if names := self._dataset.holdout_by:  # 17 and "17" are one speaker.
+            columns = [[spelled_class(value) for value in as_list(rows.columns[name])] for name in names]
+        else:
+            columns = [values for field in self._inputs for values in field.holdout_values(rows)]
+        return zip(*columns, strict=True)
 
     @property
     def tokenizer_users(self) -> dict[str, list[TokenizedField]]:
@@ -186,6 +222,16 @@ class Fields(dict[str, Field]):
     @cached_property
     def layout(self) -> Layout:
         return _joined([field.prepared_outputs() for field in self.values()])
+
+    def with_padding(self, layout: Layout) -> Layout:
+        """A layout with the fields' `pad_side` and `pad_value`."""
+        arrays = []
+        for spec in layout.arrays:
+            if spec.axes and (along := self.sequences.get(spec.axes[-1])):
+                pad = along.settings.pad_value if spec.mask else None
+                spec = replace(spec, left=along.settings.pad_side == "left", pad=spec.pad if pad is None else pad)
+            arrays.append(spec)
+        return replace(layout, arrays=arrays)
 
     def encode(self, rows: Rows) -> Examples:
         done: dict[str, Encoded] = {}
@@ -222,15 +268,15 @@ class Fields(dict[str, Field]):
         sums = {name: field.sums(arrays, tails.get(name)) for name, field in self.items()}
         return Examples(
             arrays={
-                spec.key: arrays[spec.key].with_values(arrays[spec.key].values.astype(spec.dtype, copy=False))
-                for spec in self.layout.arrays
+                key: arrays[key].with_values(arrays[key].values.astype(dtype, copy=False))
+                for key, dtype in self.layout.unpadded_types.items()
             },
             pieces=rows.sources[origins],
             lines=rows.lines[origins],
             supervised=self._supervised(supervised, arrays, tails),
             opens_row=np.diff(origins, prepend=-1) > 0,
             lengths=[axes[axis.name] for axis in self.layout.axes],
-            rows_kept=int(kept.sum()),
+            kept=kept,
             rows_truncated=int(np.logical_or.reduce(truncated).sum()),
             bad=rows.bad + rows.rejections(bad),
             left_out=rows.rejections({row: reason for row, reason in left_out.items() if row not in bad}),
@@ -271,7 +317,8 @@ def _joined(layouts: list[Layout]) -> Layout:
     if len(targets) > 1:
         targets = [replace(each, prefix=f"{each.field}_") for each in targets]
     arrays = [spec for layout in layouts for spec in layout.arrays]
-    return Layout.joined(arrays, [axis for layout in layouts for axis in layout.axes], targets)
+    axes = [axis for layout in layouts for axis in layout.axes]
+    return Layout.joined(arrays, axes, targets, [name for layout in layouts for name in layout.strings])
 
 
 def _with_used_classes(codes: Ragged, encoded: Encoded) -> tuple[Ragged, list[str]]:

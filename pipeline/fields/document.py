@@ -77,7 +77,7 @@ class Document(ProseField):
         encoded.empty = documents.lengths == 0
 
         self.judge_overflow("a sentence count of", documents.lengths, "max_sentences", encoded)
-        cut = cut_to(documents.lengths, settings.max_sentences, window=window)
+        cut = cut_to(documents.lengths, self.limit("max_sentences"), window=window)
         encoded.windows = cut.rows if window else None
         sentences = sentences.take(cut.apply(documents).values)
         lengths = Ragged(sentences.lengths, offsets_of(cut.lengths))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from operator import methodcaller
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Meta
+from msgspec.structs import replace
 
 from pipeline.config.settings import Problem, doc
 from pipeline.errors import InputError, quoted, suggestion
@@ -91,6 +92,11 @@ class ClassField(Field):
                 "Spell them alike in the files or, if they differ, list all classes under the field's `classes`."
             )
 
+    def settings_like(self, info: FieldInfo, settings: Mapping[str, Any]) -> Any:
+        if not info.classes or self.listed not in ([], info.classes):
+            return None
+        return replace(self.settings, classes=info.classes)
+
     def names_of(self, example: Example, numbers: np.ndarray) -> list[str | None]:
         classes = example.fields[self.name].classes or []
         return [None if number == IGNORED else classes[number] for number in np.ravel(numbers).tolist()]
@@ -134,9 +140,16 @@ class Multilabel(ClassField):
             *string_lists(rows.columns[column], column, encoded, optional, split, class_name), encoded
         )
         real = codes.values >= 0
-        encoded.arrays[self.name] = Ragged.from_lengths(codes.values[real], codes.with_values(real).row_sums())
+        classes, missing = (
+            Ragged.from_lengths(codes.values[real], codes.with_values(real).row_sums()),
+            sorted(encoded.missing),
+        )
+        marks = Ragged.one_each(np.full(len(missing), IGNORED, np.int32))
+        encoded.arrays[self.name] = classes.replaced(np.array(missing, np.int64), marks)
         return encoded
 
     def show(self, example: Example) -> Shown:
+        if np.isnan(example.arrays[self.name]).any():
+            return Shown({"classes": None}, [f"{self.name}: None"])
         names = self.names_of(example, np.flatnonzero(example.arrays[self.name]))
         return Shown({"classes": names}, [f"{self.name}: {', '.join(map(str, names))}"])

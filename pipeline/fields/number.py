@@ -57,7 +57,9 @@ class Number(Field):
 
     def outputs(self) -> Layout:
         dtype = self.settings.dtype
-        return Layout([ArraySpec(self.name, self.name, dtype, dtype)], [])
+        return Layout(
+            [ArraySpec(self.name, self.name, dtype, dtype, meaning="number" if self.settings.optional else "value")], []
+        )
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, column = Encoded(), self.columns[0]

@@ -12,6 +12,7 @@ from pipeline.config.settings import Positive, Problem, doc
 from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded, Example, Field
 from pipeline.ragged import Ragged, positions_within
+from pipeline.sources.rows import Rows, as_list
 from pipeline.storage.layout import ArraySpec, Axis, Layout
 
 
@@ -72,7 +73,6 @@ class SequenceField(Field):
         pad_side: Annotated[Literal["right", "left"], doc("Where the padding goes.")] = "right"
 
     settings: Settings
-    can_be_packed = False
     stays_whole = False  # Whether best_fit packing must refuse a row that is too long, where it would cut it.
     is_target = False  # A target may be empty, as the transcript of silence is.
 
@@ -92,6 +92,41 @@ class SequenceField(Field):
 
     def encoding_settings(self) -> Any:
         return replace(self.settings, pad_to=None, pad_value=None, pad_side="right")
+
+    def holdout_values(self, rows: Rows) -> list[list[Any]]:
+        """Columns of JSON-like values that say what each row's input is."""
+        return [as_list(rows.columns[column]) for column in self.columns]
+
+    @property
+    def input_columns(self) -> list[str]:
+        """Those of its columns that hold no target."""
+        return self.columns
+
+    @property
+    def fixed_width(self) -> int | None:
+        """The longest row that the batches' shapes allow."""
+        batching = self.context.dataset.batching
+        if batching.pack and batching.pack.mode == "best_fit":
+            return batching.pack.length
+        return self.settings.pad_to or (self.settings.max_length if batching.max_shapes else None)
+
+    @property
+    def _keeps_long_rows(self) -> bool:
+        return self.settings.overflow == "drop" and not self.context.filters
+
+    def longest_for_model(self) -> int | None:
+        """The longest row that a model is known to take."""
+        return None
+
+    def limit(self, setting: str = "max_length") -> int | None:
+        """A setting that follows `overflow`. Where a row may not be dropped, it is cut only as far as it must be."""
+        limit: int | None = getattr(self.settings, setting)
+        if limit is None or not self._keeps_long_rows:
+            return limit
+        if setting != "max_length":
+            return limit if self.context.dataset.batching.max_shapes else None
+        longest = self.longest_for_model()
+        return min(filter(None, [self.fixed_width, longest and max(longest, limit)]), default=None)
 
     def sequence(self, key: str, dtype: str, served: str = "int64", pad: float = 0) -> Layout:
         """A [B,T,...] array with this field's mask and lengths, and its axis."""
@@ -113,21 +148,21 @@ class SequenceField(Field):
         return cut
 
     def room_for_content(self, reserved: int) -> int | None:
-        if (limit := self.settings.max_length) is not None and limit <= reserved:
+        if (limit := self.limit()) is not None and limit <= reserved:
             problem = f"{reserved} special tokens leave no room for text. Raise it."
             raise ConfigError(f"fields.{self.name}.max_length: {problem}")
         return limit and limit - reserved
 
     def judge_lengths(self, totals: np.ndarray, encoded: Encoded) -> None:
         """Record the rows that are too short or too long. `totals` include special tokens."""
-        least = self.settings.min_length
+        least = self.settings.min_length if self.context.filters else 0
         short = totals < least
         short[list(encoded.missing)] = False
         encoded.leave_out(short, lambda row: f"{self.name} has length {totals[row]}, under min_length {least}")
         self.judge_overflow("length", totals, "max_length", encoded)
 
     def judge_overflow(self, measure: str, totals: np.ndarray, setting: str, encoded: Encoded) -> None:
-        limit, overflow = getattr(self.settings, setting), self.settings.overflow
+        limit, overflow = self.limit(setting), "truncate" if self._keeps_long_rows else self.settings.overflow
         if limit is None:
             return
         over = totals > limit

@@ -162,7 +162,9 @@ class Text(ProseField):
             ids = encoded.arrays[f"{name}_ids"]
         if self.settings.labels:
             encoded.supervised = np.maximum(ids.lengths - (self._start_id is None), 0)
-        if self.settings.ctc and self.settings.ctc.input in done:  # `verify` leaves the sound out.
+        if (
+            self.settings.ctc and self.context.filters and self.settings.ctc.input in done
+        ):  # `verify` leaves the sound out.
             self._check_ctc(ids, done[self.settings.ctc.input].axes[self.settings.ctc.input], encoded)
         return encoded
 

@@ -32,6 +32,7 @@ class TokenizedField(SequenceField):
         tokenizer: Annotated[Tokenizer, doc("See the tokenizer kinds.")] = Word()
 
     settings: Settings
+    taken_by_like: tuple[str, ...] = ("tokenizer",)
 
     def __init__(self, name: str, settings: Settings, context: Context) -> None:
         super().__init__(name, settings, context)
@@ -105,6 +106,10 @@ class TokenizedField(SequenceField):
             size + blank, pad, unk, bos, eos, size if blank else None, mask, self.encoder.spec.special_ids
         )
 
+    def longest_for_model(self) -> int | None:
+        longest = self.encoder.config.get("model_max_length")  # transformers writes 1e30 where it knows none.
+        return int(longest) if isinstance(longest, int | float) and 0 < longest < 2**31 else None
+
     def ids_of(self, texts: pa.Array) -> Ragged:
         """The ids of raw texts, with no special tokens around them."""
         tokenizer = self.tokenizer
@@ -169,6 +174,7 @@ class ProseField(TokenizedField):
         normalize: Annotated[Literal["NFC", "NFKC", "NFD", "NFKD"] | None, doc("Unicode normal form.")] = None
 
     settings: Settings
+    taken_by_like = "tokenizer", "bos", "eos", "lowercase", "normalize"
     has_words = False  # Whether its text comes split into words already.
 
     def text_settings(self) -> Any:

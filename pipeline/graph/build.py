@@ -12,24 +12,26 @@ from typing import Any
 
 import msgspec
 
-from pipeline.config import Config
+from pipeline.config import Config, Dataset
 from pipeline.config.yaml_files import parse_config, read_settings
 from pipeline.errors import ConfigError, DatasetError, PrepadError, printable, suggestion
 from pipeline.fields.collection import Fields
 from pipeline.files import STORE, write_atomically
 from pipeline.graph.housekeeping import build_lock, disk_size, remove, unneeded
+from pipeline.graph.likeness import model_folder, stored_model, with_settings_of
 from pipeline.graph.planning import make_tasks, pending_tasks, run_task
 from pipeline.graph.summary import format_size, summary
 from pipeline.sources.inputs import Digests, Inputs
 from pipeline.sources.reading import open_source
 from pipeline.stages.base import Workspace
 from pipeline.stages.published import refuse_foreign_manifest
-from pipeline.stages.task import Task
+from pipeline.stages.task import Task, TaskGraph
 from pipeline.storage.artifacts import Artifacts
 from pipeline.storage.manifest import read_manifest
 from pipeline.user_code import failure_in
 
 WORTH_PRUNING = 200_000_000
+READY = "ready"  # beside the receipt of a dataset that another has waited for
 ERROR_MARK = "Error: "  # in a log
 
 
@@ -38,14 +40,26 @@ def checked_config(settings: Mapping[str, Any], only: Collection[str] = ()) -> C
     for name in only:
         if name not in config.datasets:
             raise ConfigError(f"there is no dataset {name!r}. {suggestion(name, config.datasets, 'Datasets')}")
-    datasets = {name: dataset for name, dataset in config.datasets.items() if name in only or not only}
-    for name, dataset in datasets.items():
+    datasets: dict[str, Dataset] = {}  # each after the one that it is like
+
+    def add(name: str, waiting: list[str]) -> None:
+        dataset, like = config.datasets[name], config.datasets[name].like
+        if name in waiting:
+            raise ConfigError(f"datasets.{name}.like: {' is like '.join([*waiting, name])}. One must be fitted.")
+        if like in config.datasets and like not in datasets:
+            add(like, [*waiting, name])
         try:
-            datasets[name] = Fields(dataset).checked()
+            model = like and (datasets.get(like) or stored_model(like, config.results))
+            dataset = with_settings_of(dataset, model, is_own=like in datasets) if model else dataset
+            datasets[name] = Fields(dataset).checked(model.fields if model else ())
             for split in dataset.splits:
                 open_source(dataset, split, Path())
         except ConfigError as error:
             raise ConfigError(f"datasets.{name}.{error}") from None
+
+    for name in config.datasets:
+        if name not in datasets and (name in only or not only):
+            add(name, [])
     return msgspec.structs.replace(config, datasets=datasets)
 
 
@@ -77,27 +91,41 @@ class Build:
             )
         return self.held.try_acquire()
 
+    def awaited_by(self, name: str) -> str | None:
+        """The dataset of this config that must be published before this one can be planned."""
+        if (like := self.config.datasets[name].like) not in self.config.datasets:
+            return None
+        graph = self.workspaces[like].graph
+        return None if graph.is_complete and not self.artifacts.problem(graph.tasks[-1].folder) else like
+
     def plan(self, names: Collection[str]) -> None:
-        digests = Digests(Path(), self.artifacts.results)
+        config, digests = self.config, Digests(Path(), self.artifacts.results)
         try:
             for name in names:
-                self.workspaces[name] = make_tasks(
-                    name, self.config.datasets[name], self.config.results, Inputs(digests)
-                )
+                dataset = config.datasets[name]
+                if self.awaited_by(name):
+                    self.workspaces[name] = Workspace(
+                        TaskGraph(name, config.results, dataset, {}), Path(), self.artifacts
+                    )
+                else:
+                    like = model_folder(dataset.like, config.results, config.datasets) if dataset.like else None
+                    self.workspaces[name] = make_tasks(name, dataset, config.results, Inputs(digests), like)
         finally:
             digests.save()
         for name in names:
             workspace = self.workspaces[name]
-            graph, last = workspace.graph, workspace.graph.tasks[-1]
-            pending = pending_tasks(workspace, last.needs if graph.is_complete else graph.by_folder)
-            must_publish = graph.is_complete and (pending or self.artifacts.problem(last.folder))
-            self.pending[name] = [*pending, last] if must_publish else pending
+            graph, last = workspace.graph, workspace.graph.tasks[-1:]
+            pending = pending_tasks(workspace, last[0].needs if graph.is_complete else graph.by_folder)
+            must_publish = graph.is_complete and (pending or self.artifacts.problem(last[0].folder))
+            self.pending[name] = [*pending, *last] if must_publish else pending
             self._owners = dict.fromkeys(graph.by_folder, workspace) | self._owners
 
     def prepare(self, names: Collection[str]) -> None:
         """Store the graphs. Snakemake takes a receipt for a finished job, so those of unusable artifacts go."""
         for name in names:
             graph = self.workspaces[name].graph
+            if not graph.tasks:
+                continue
             path, content = self.artifacts.path(graph.path), msgspec.json.encode(graph)
             if not path.exists() or path.read_bytes() != content:
                 write_atomically(path, content)
@@ -107,6 +135,7 @@ class Build:
                 if is_sealed and (task.stage == "published" or self.artifacts.problem(task.folder)):
                     self.artifacts.invalidate(task.folder)
             if self.pending[name]:
+                (self.artifacts.path(graph.tasks[-1].folder) / READY).unlink(missing_ok=True)
                 path.touch()  # Snakemake reruns another workflow's training rule only for a newer file upstream.
 
     def task_of(self, folder: str) -> tuple[Workspace, Task]:

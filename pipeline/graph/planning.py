@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pipeline.config import Dataset, LazyStrategy
 from pipeline.errors import ConfigError
 from pipeline.files import STORE
+from pipeline.graph.likeness import take_from_model
 from pipeline.object_store import is_remote
 from pipeline.sources.inputs import Inputs
 from pipeline.sources.reading import code_files, open_source
@@ -16,6 +17,7 @@ from pipeline.stages.base import Stage, Workspace
 from pipeline.stages.counts import Counts
 from pipeline.stages.downloads import Downloads
 from pipeline.stages.listings import Listings
+from pipeline.stages.overlaps import Overlaps
 from pipeline.stages.plans import Plans
 from pipeline.stages.published import Published
 from pipeline.stages.shapes import Shapes
@@ -28,7 +30,18 @@ from pipeline.tokenization.engines import Engine
 from pipeline.tokenization.pretrained import pretrained_files
 from pipeline.tokenization.settings import Pretrained
 
-STAGES: list[type[Stage]] = [Listings, Downloads, Counts, Vocabularies, Tokens, Shapes, Plans, Shards, Published]
+STAGES: list[type[Stage]] = [
+    Listings,
+    Downloads,
+    Counts,
+    Vocabularies,
+    Tokens,
+    Shapes,
+    Plans,
+    Shards,
+    Overlaps,
+    Published,
+]
 _VERSIONS = {stage.name: stage.version for stage in STAGES}
 
 
@@ -63,9 +76,11 @@ def pending_tasks(workspace: Workspace, goals: Iterable[str]) -> list[Task]:
     return [task for folder, task in by_folder.items() if is_pending.get(folder)]
 
 
-def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs) -> Workspace:
+def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs, like: Path | None = None) -> Workspace:
     """Take the digest of every input, cut each split into parts, and ask each stage for its tasks."""
     graph = TaskGraph(name, results, dataset, inputs.digests)
+    if like:
+        take_from_model(graph, like)
     workspace = Workspace(graph, Path(), Artifacts(Path(results)))
     fields, settings_files = workspace.fields, [path for code in workspace.extensions for path in code.files()]
     for split in dataset.splits:
@@ -74,9 +89,9 @@ def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs) -> Wor
             raise ConfigError(f"datasets.{name}.splits.{split}: its source has no parts.")
         settings_files += code_files(dataset, split, Path())
     for owner, users in fields.tokenizer_users.items():
-        if isinstance(users[0].tokenizer, Pretrained):
+        if isinstance(users[0].tokenizer, Pretrained) and owner not in graph.tokenizers:
             graph.tokenizers[owner] = pretrained_files(users[0].tokenizer, Path(results, STORE, "hub"))
-            settings_files += graph.tokenizers[owner].values()
+        settings_files += graph.tokenizers.get(owner, {}).values()
     for path in [*settings_files, *(path for field in fields for path in fields.input_files(field))]:
         inputs.digest(path)
     if dataset.lazy == LazyStrategy.ALL and any(map(is_remote, graph.digests)):

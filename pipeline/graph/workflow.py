@@ -67,14 +67,18 @@ class Workflow:
             self.build.prepare(names)
         self._stages |= {name: stages_of(self.build.workspaces[name]) for name in names}
 
+    def is_planned(self, name: str) -> bool:
+        return self.build.workspaces[name].graph.is_complete
+
     def waiting_for(self, name: str) -> list["Task"]:
         """The listings that must be made before a dataset's other tasks are known."""
-        graph = self.build.workspaces[name].graph
-        return [] if graph.is_complete else graph.tasks
+        if not self.build.workspaces[name].graph.tasks:  # It has waited for the dataset that it is like.
+            self.attempt(lambda: self._plan([name]))
+        return [] if self.is_planned(name) else self.build.workspaces[name].graph.tasks
 
     def published(self, name: str) -> Path:
         """The folder of a dataset's last task, whose key is new whenever the dataset is."""
-        if self.waiting_for(name):
+        if not self.is_planned(name):
             self.attempt(lambda: self._plan([name]))
         return self.build.artifacts.path(self.build.workspaces[name].graph.tasks[-1].folder)
 

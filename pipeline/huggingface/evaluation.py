@@ -17,9 +17,22 @@ from pipeline.storage.layout import IGNORED
 def label_count(inputs: dict[str, Any], batch: Batch) -> Tensor:
     """What a model's mean loss is the mean of: labelled tokens or examples. It is 0 for a filler."""
     labels = inputs.get("labels")
-    if labels is None or labels.is_floating_point() or batch.is_filler:
+    if labels is None or batch.is_filler:
         return batch.example_weights.new_tensor(len(batch), dtype=torch.int64)
-    return (labels != IGNORED).sum()
+    return (has_value(labels) if labels.is_floating_point() else labels != IGNORED).sum()
+
+
+def has_value(labels: Tensor) -> Tensor:
+    """For each row of numbers, whether it is not missing."""
+    return ~labels.reshape(len(labels), -1).isnan().any(1)
+
+
+def with_values_only(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Without the rows whose numbers are missing. If that is all of them they stay, with zeros, and must not count."""
+    labels = inputs.get("labels")
+    if labels is None or not labels.is_floating_point() or (is_given := has_value(labels)).all():
+        return inputs
+    return without_filler_rows(inputs, is_given) if is_given.any() else inputs | {"labels": labels.nan_to_num()}
 
 
 def without_filler_rows(inputs: dict[str, Any], is_real: Tensor) -> dict[str, Any]:
@@ -80,5 +93,6 @@ def _joined(blocks: Any, places: list[np.ndarray]) -> Any:
     shape = sum(map(len, places)), *np.max([block.shape for block in blocks], 0)[1:]
     joined = np.full(shape, IGNORED, np.result_type(first.dtype, np.int8))
     for block, own in zip(blocks, places, strict=True):
-        joined[(own, *map(slice, block.shape[1:]))] = block
+        region: Any = own, *map(slice, block.shape[1:])
+        joined[region] = block
     return joined

@@ -17,7 +17,7 @@ from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, get_last_checkpoint
 
 from pipeline.errors import DatasetError
-from pipeline.huggingface.evaluation import Evaluation, label_count, without_filler_rows
+from pipeline.huggingface.evaluation import Evaluation, label_count, with_values_only, without_filler_rows
 from pipeline.loading.batch import Batch
 from pipeline.loading.dataset import ShardDataset
 
@@ -50,7 +50,8 @@ class ShardTrainerMixin(_Base):
         self, *arguments: Any, input_field: str | None = None, labels_field: str | None = None, **options: Any
     ) -> None:
         """The two fields are needed only where `batch.arguments_for` cannot tell them."""
-        self._fields, self._training = {"input_field": input_field, "labels_field": labels_field}, None
+        self._fields: dict[str, Any] = {"input_field": input_field, "labels_field": labels_field}
+        self._training: ShardDataset | None = None
         self._divisors: dict[int, torch.Tensor] = {}
         given = inspect.signature(super().__init__).bind(*arguments, **options)
         shards = {name: value for name, value in given.arguments.items() if _holds_shards(value)}
@@ -60,7 +61,8 @@ class ShardTrainerMixin(_Base):
             given.arguments |= dict.fromkeys(shards, Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]}))
             with _replaced(self, _prepare_dataset=lambda dataset, *_, **__: dataset):
                 super().__init__(*given.args, **given.kwargs)
-            vars(self).update(shards)
+            for name, dataset in shards.items():
+                setattr(self, name, dataset)
         else:
             super().__init__(*arguments, **options)
 
@@ -88,7 +90,7 @@ class ShardTrainerMixin(_Base):
         self._training = self._training_shards() if isinstance(self.train_dataset, ShardDataset) else None
         if self._training is None:
             return super().get_train_dataloader()
-        return DataLoader(range(self._training.batches_a_rank), generator=torch.Generator())  # type: ignore[arg-type]
+        return DataLoader(range(self._training.batches_a_rank), generator=torch.Generator())
 
     def num_examples(self, dataloader: Any) -> int:
         shards = dataloader.shards if isinstance(dataloader, Evaluation) else None
@@ -108,8 +110,8 @@ class ShardTrainerMixin(_Base):
             inputs = self.model_inputs(batch)
             if "labels" in inputs and inputs["labels"].is_floating_point() and not batch.is_filler:
                 inputs = without_filler_rows(inputs, batch.example_weights > 0)  # Such a loss knows no -100.
-            samples.append(inputs)
             counts.append(label_count(inputs, batch))
+            samples.append(with_values_only(inputs))
         total = self.accelerator.reduce(torch.stack(counts).sum(), "sum").clamp(min=1)
         # Each batch's mean loss counts by its share of the step's labels. DDP then divides by the number of ranks.
         divisors = (total / (count * self.args.world_size) for count in counts)
@@ -184,6 +186,8 @@ class ShardTrainerMixin(_Base):
             """The usual loop is given nothing to gather, as it needs batches of one size."""
             ids = inputs[self.model.main_input_name] if wants_inputs else None
             loss, logits, labels = predict(model, inputs, *rest, **options)
+            if (labelled := with_values_only(inputs)) is not inputs:
+                loss = predict(model, labelled, prediction_loss_only=True)[0]
             if logits is not None and self.preprocess_logits_for_metrics:
                 logits = self.preprocess_logits_for_metrics(logits, labels)
             dataloader.record(loss, (logits, labels, ids))
@@ -207,9 +211,9 @@ class ShardTrainerMixin(_Base):
         return EvalLoopOutput(predictions, labels, output.metrics | named, self.num_examples(dataloader))
 
 
-class ShardTrainer(ShardTrainerMixin, Trainer):  # type: ignore[misc]
+class ShardTrainer(ShardTrainerMixin, Trainer):
     """A `Trainer` whose datasets are `ShardDataset`s."""
 
 
-class ShardSeq2SeqTrainer(ShardTrainerMixin, Seq2SeqTrainer):  # type: ignore[misc]
+class ShardSeq2SeqTrainer(ShardTrainerMixin, Seq2SeqTrainer):
     """A `Seq2SeqTrainer` whose datasets are `ShardDataset`s. It can generate as it evaluates."""

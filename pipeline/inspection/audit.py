@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from pipeline.batching.bounds import Bounds
-from pipeline.batching.ordering import mixed
+from pipeline.batching.ordering import fingerprints, mixed
 from pipeline.batching.splits import field_columns
-from pipeline.config import Batching
+from pipeline.config import Batching, Dataset
 from pipeline.loading.stored_split import StoredSplit
-from pipeline.ragged import Ragged, positions_within
+from pipeline.ragged import Ragged
 from pipeline.storage.layout import IGNORED, ArraySpec
 from pipeline.storage.padding import mask_of
 from pipeline.storage.shard import Arrays, read_shard
@@ -30,7 +30,7 @@ class SplitAudit:
 
 def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range | None = None) -> SplitAudit:
     split, audit = stored.split, SplitAudit()
-    batching = msgspec.convert(stored.manifest.config["batching"], Batching)
+    batching = msgspec.convert(stored.manifest.config, Dataset).batching_of(stored.name)
     # Pieces of documents that were cut anywhere would match by chance.
     fingerprint = fingerprint and not (batching.pack and batching.pack.mode == "concat")
     for number in shards or range(len(split.shard_batches)):
@@ -90,7 +90,7 @@ def _count(stored: StoredSplit, arrays: Arrays, audit: SplitAudit, fingerprint: 
             audit.unknown[spec.field] = audit.unknown.get(spec.field, 0) + int(count)
         elif info and info.classes:
             counts = (
-                values.sum(0, np.int64)
+                (values > 0).sum(0)
                 if spec.meaning == "multi_hot"
                 else np.bincount(values[values >= 0], minlength=len(info.classes))
             )
@@ -108,8 +108,7 @@ def _fingerprints(spec: ArraySpec, arrays: Arrays, real: np.ndarray, packed: boo
     values = arrays[spec.key][mask]
     if spec.tail:
         values = values.view(f"u{values.itemsize}").reshape(len(values), np.prod(spec.tail)).sum(1)
-    placed = mixed(values.astype(np.uint64) ^ (positions_within(lengths).astype(np.uint64) << np.uint64(40)))
-    return Ragged.from_lengths(placed.view(np.int64), lengths).row_sums().view(np.uint64)
+    return fingerprints(Ragged.from_lengths(values, lengths))
 
 
 def _plan_problems(stored: StoredSplit, audit: SplitAudit, batching: Batching) -> Iterator[str]:

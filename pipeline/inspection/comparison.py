@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.batching.bounds import Bounds
 from pipeline.batching.planner import checked_shapes
 from pipeline.batching.splits import batch_bytes, document_tokens, field_columns, plan_examples
-from pipeline.config import Batching
+from pipeline.config import Batching, Dataset
 from pipeline.config.parsing import parse
 from pipeline.config.rules import batching_problems
 from pipeline.errors import ConfigError
@@ -39,7 +39,7 @@ def subject_of_split(stored: StoredSplit) -> Subject:
     return Subject(
         table("shape_info"),
         layout,
-        config["batching"],
+        msgspec.to_builtins(msgspec.convert(config, Dataset).batching_of(stored.name)),
         pad_to,
         table("excluded"),
         document_tokens(layout, stored.plan.details),

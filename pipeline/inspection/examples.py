@@ -31,14 +31,15 @@ class Decoder:
 
     def examples(self, batch: Arrays, only: np.ndarray | None = None) -> Iterator[dict[str, Any]]:
         """One entry for each row of a batch or, if it is packed, for each segment."""
-        layout, names = self._layout, dict.fromkeys(spec.field for spec in self._layout.arrays if spec.field)
+        layout, names = self._layout, dict.fromkeys(each.field for each in self._layout.outputs if each.field)
         for position, rows in enumerate(batch["row"].reshape(len(batch["row"]), -1).tolist()):
             own = {key: array[position] for key, array in batch.items() if key != "cu_seqlens"}
             for segment, (row, origin) in enumerate(zip(rows, self._stored.origins(rows), strict=True), 1):
                 if (segment > 1 and origin is None) or (only is not None and row not in only):
                     continue
                 part = own["segment_ids"] == segment if layout.packed else None
-                example = Example(own, part, layout, self._stored.manifest.fields, self._reference)
+                strings = {name: texts[0] for name, texts in self._stored.strings(np.array([row])).items()}
+                example = Example(own, part, layout, self._stored.manifest.fields, self._reference, strings)
                 shown = {name: self._fields[name].show(example) for name in names}
                 entry = {"position": position, "row": row, "file": origin and origin[0], "line": origin and origin[1]}
                 yield (

@@ -4,7 +4,6 @@ Each example is reduced to one 64-bit fingerprint of its file, its line and its 
 """
 
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +11,13 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from pipeline.batching.ordering import mixed
+from pipeline.batching.ordering import fingerprints, mixed
 from pipeline.config import Dataset
 from pipeline.fields.collection import Fields, has_own_types
+from pipeline.loading.encoding import reference_encoders
 from pipeline.loading.folders import LocalFolder
 from pipeline.loading.stored_split import StoredSplit
-from pipeline.ragged import Ragged, positions_within
+from pipeline.ragged import Ragged
 from pipeline.sources.base import Part
 from pipeline.sources.formats.streams import BLOCK_BYTES
 from pipeline.sources.inputs import Digests
@@ -25,8 +25,6 @@ from pipeline.sources.reading import PartReader, open_source, own_source
 from pipeline.stages.task import TaskGraph, read_graph
 from pipeline.storage.layout import ArraySpec
 from pipeline.storage.padding import mask_of
-from pipeline.tokenization.encoder import Encoder
-from pipeline.tokenization.examination import examine
 
 _SAMPLED_FILES = 16
 _SAMPLED_BLOCKS = 8
@@ -85,18 +83,9 @@ def _fresh_fingerprints(
     stored: StoredSplit, dataset: Dataset, root: Path, part: Part, specs: list[ArraySpec], all_rows: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each block, where its examples come from, and their fingerprints."""
-
-    @cache
-    def encoder_for(name: str) -> Encoder:
-        vocabulary = stored.manifest.fields[name].vocabulary
-        assert vocabulary is not None
-        files = {Path(file.path).name: stored.folder.path(file) for file in vocabulary.files}
-        files[Path(vocabulary.files[0].path).name] = stored.folder.path(vocabulary.bare_file)
-        return Encoder(examine(files), files, kinds=[])
-
-    whole = Fields(dataset, root)
-    fields, source = Fields(whole.for_ids_alone(), root, encoder_for), open_source(dataset, stored.name, root)
-    reader = PartReader(source, part, dataset, root, whole.wanted, whole.hashed_columns)
+    whole, source = Fields(dataset, root), open_source(dataset, stored.name, root)
+    fields = Fields(whole.for_ids_alone(), root, reference_encoders(stored), split=stored.name)
+    reader = PartReader(source, part, dataset, stored.name, root, whole.wanted_in(stored.name), whole.sides)
     files = np.array([stored.split.sources.index(piece.paths[0]) for piece in part.pieces])
     size = sum((root / path).stat().st_size for path in part.paths)
     blocks = min(size // BLOCK_BYTES + 1, _SAMPLED_BLOCKS)
@@ -111,10 +100,7 @@ def _fresh_fingerprints(
 
 
 def _sums(ids: Ragged, field: int, starts: np.ndarray | None = None) -> np.ndarray:
-    """A hash of each row's ids and their positions. Those of an example's segments add up to that of the whole."""
-    positions = positions_within(ids.lengths) + (0 if starts is None else np.repeat(starts, ids.lengths))
-    placed = mixed((ids.values.astype(np.int64) + (positions << 24) + (field << 56)).view(np.uint64))
-    return ids.with_values(placed.view(np.int64)).row_sums().view(np.uint64)
+    return fingerprints(ids.with_values(ids.values.astype(np.int64) + (field << 32)), starts)
 
 
 def _stored_fingerprints(stored: StoredSplit, specs: list[ArraySpec], wanted: np.ndarray) -> np.ndarray:

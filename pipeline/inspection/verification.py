@@ -11,6 +11,7 @@ from pipeline.inspection.audit import SplitAudit, audit_split
 from pipeline.inspection.retokenizing import compare_with_reference
 from pipeline.loading.folders import LocalFolder, RemoteFolder
 from pipeline.loading.stored_split import StoredSplit
+from pipeline.stages.overlaps import overlap_note
 from pipeline.storage.artifacts import RECEIPT, Artifacts
 from pipeline.storage.manifest import Manifest
 
@@ -52,12 +53,12 @@ def verify(folder: LocalFolder, *, all_rows: bool = False) -> Findings:
     findings = Findings(damaged_files(folder, manifest), [], [])
     if findings.faults:
         return findings
-    names = manifest.split_names
+    names, training = manifest.split_names, manifest.training_split
     audits, splits = {}, {}
     for name in names:
         try:
             splits[name] = stored = StoredSplit(folder, name, manifest)
-            audits[name] = audit = audit_split(stored, fingerprint=len(names) > 1 and "train" in names)
+            audits[name] = audit = audit_split(stored, fingerprint=len(names) > 1)
         except PrepadError as error:
             findings.faults.append(str(error).split("\n")[0])
             continue
@@ -66,8 +67,8 @@ def verify(folder: LocalFolder, *, all_rows: bool = False) -> Findings:
         if not audit.faults and (comparison := compare_with_reference(folder, stored, all_rows=all_rows)):
             (findings.faults if comparison.is_fault else findings.checked).append(f"{name}: {comparison.text}")
     for name, audit in audits.items():
-        if name != "train" and audit.fingerprints and "train" in audits:
-            findings.warnings += _leaks(splits[name], audit, np.concatenate(audits["train"].fingerprints))
+        if name != training and audit.fingerprints and training in audits and splits[training].is_training:
+            findings.warnings += _leaks(splits[name], audit, np.concatenate(audits[training].fingerprints))
     return findings
 
 
@@ -84,4 +85,4 @@ def _leaks(stored: StoredSplit, audit: SplitAudit, training: np.ndarray) -> Iter
     rows = np.concatenate(audit.rows)[np.isin(np.concatenate(audit.fingerprints), training)]
     if len(rows):
         file, line = stored.origins([rows.min()])[0] or ("", 0)
-        yield f"{stored.name}: {len(rows):,} examples are in train too, token for token; the first: {file}:{line}."
+        yield overlap_note(stored.name, stored.manifest.training_split, len(rows), file, line)

@@ -1,6 +1,6 @@
 """`Batch`: named tensors, with what a training step needs to know about them."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, MutableMapping, ValuesView
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from pipeline.loading.steps import StepTotals
 class Batch:
     """Tensors by name, for one rank at one time. It acts as a mapping, except that `len` counts its examples."""
 
-    _tensors: dict[str, Tensor]
+    _tensors: dict[str, Any]  # A string field is a list.
     _examples: int
     step_totals: StepTotals
     is_filler: bool = False
@@ -57,7 +57,8 @@ class Batch:
         return iter(self._tensors)
 
     def __repr__(self) -> str:
-        return f"Batch({', '.join(f'{key}={list(tensor.shape)}' for key, tensor in self.items())})"
+        shapes = {key: list(own.shape) if isinstance(own, Tensor) else [len(own)] for key, own in self.items()}
+        return f"Batch({', '.join(f'{key}={shape}' for key, shape in shapes.items())})"
 
     def keys(self) -> KeysView[str]:
         return self._tensors.keys()
@@ -83,7 +84,9 @@ class Batch:
         return (self._tensors[self.naming.served("row")] >= 0).float()
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return replace(self, _tensors={key: change(tensor) for key, tensor in self.items()})
+        return replace(
+            self, _tensors={key: change(own) if isinstance(own, Tensor) else own for key, own in self.items()}
+        )
 
     def to(self, *arguments: Any, **options: Any) -> "Batch":
         """As `Tensor.to`, but a dtype applies to floats alone, as in `Module.to`."""
@@ -97,15 +100,18 @@ class Batch:
     def arguments_for(
         self,
         function: Callable[..., Any],
-        *,
+        /,
+        *more: Mapping[str, Any],
         unused: Literal["ignore", "warn", "error"] = "ignore",
         input_field: str | None = None,
         labels_field: str | None = None,
         keep_packed: bool = True,
+        **values: Any,
     ) -> dict[str, Any]:
         """The keyword arguments that a function or module asks for, or that a Hugging Face model takes.
 
-        The other options are for such a model. Without `keep_packed`, it gets a row for each example.
+        `more` and `values` offer further arguments, such as a model's output for a loss. The options that name a
+        field are for such a model. Without `keep_packed`, it gets a row for each example.
         """
         fields = {"input_field": input_field, "labels_field": labels_field}
-        return arguments_for(self, function, unused=unused, keep_packed=keep_packed, **fields)
+        return arguments_for(self, function, unused=unused, keep_packed=keep_packed, further=[*more, values], **fields)

@@ -40,7 +40,7 @@ class ShardDataset(SplitReader, Dataset[Batch]):
     def dataloader(self, **options: Any) -> DataLoader[Batch]:
         """A `DataLoader` of this rank's batches, in a new order for each epoch. `options` are such as `num_workers`."""
         loader = DataLoader(self, batch_size=None, sampler=_OwnBatches(self), **options)
-        loader._is_accelerate_prepared = True  # type: ignore[attr-defined]  # It must not be sharded again.
+        loader._is_accelerate_prepared = True  # It must not be sharded again.
         return loader
 
 

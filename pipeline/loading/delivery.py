@@ -1,7 +1,7 @@
 """From steps to `Batch`es on a device, for both `ShardLoader` and `ShardDataset`."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +16,29 @@ from pipeline.loading.naming import Naming
 from pipeline.loading.order import NO_BATCH
 from pipeline.loading.steps import Step, Steps
 from pipeline.loading.transfer import transfer_to
+from pipeline.storage.layout import Layout
+from pipeline.storage.manifest import Manifest
 
 _SHARDS_AHEAD = 8
 Transform = Callable[[Batch, torch.Generator], Any]
+
+
+class Packaging:
+    """Makes `Batch`es of the arrays of one layout, on a device."""
+
+    def __init__(self, layout: Layout, manifest: Manifest, device: torch.device, *, time_major: bool) -> None:
+        transposed = {output.key for output in layout.outputs if output.is_sequence and time_major}
+        self.transfer = transfer_to(device, {output.key: output.dtype for output in layout.outputs}, transposed)
+        vocabularies = {spec.field: own for spec in layout.sequences if (own := manifest.fields[spec.field].vocabulary)}
+        self._naming = Naming(layout, vocabularies, manifest.rename, time_major)
+
+    def batch(self, sent: Any, strings: Mapping[str, list[str]], step: Step) -> Batch:
+        """`sent` is what the transfer has returned for the arrays."""
+        values: dict[str, Any] = self.transfer.receive(sent)
+        values |= {name: list(own) for name, own in strings.items()}
+        if rename := self._naming.rename:
+            values = {rename.get(key, key): value for key, value in values.items()}
+        return Batch(values, step.examples, step.totals, step.is_filler, self._naming, step.ends_step)
 
 
 class Delivery:
@@ -27,39 +47,30 @@ class Delivery:
     def __init__(
         self, steps: Steps, device: torch.device, *, time_major: bool, preload: bool, transform: Transform | None
     ) -> None:
-        self._steps, self._transform, layout, manifest = (
-            steps,
-            transform,
-            steps.stored.split.layout,
-            steps.stored.manifest,
-        )
-        transposed = {output.key for output in layout.outputs if output.is_sequence and time_major}
-        self._transfer = transfer_to(device, {output.key: output.dtype for output in layout.outputs}, transposed)
-        vocabularies = {spec.field: own for spec in layout.sequences if (own := manifest.fields[spec.field].vocabulary)}
-        self._naming = Naming(layout, vocabularies, manifest.rename, time_major)
-        self._fetches = isinstance(steps.stored.folder, RemoteFolder) and not preload
+        self._steps, self._transform, stored = steps, transform, steps.stored
+        self._packaging = Packaging(stored.split.layout, stored.manifest, device, time_major=time_major)
+        self._transfer = self._packaging.transfer
+        self._fetches = isinstance(stored.folder, RemoteFolder) and not preload
         self._resident: list[Any] = []
         if preload and self._transfer.lookahead and not steps.regroup:
-            self._resident = [
-                self._transfer.send(steps.arrays(steps.alone(batch))) for batch in range(len(steps.stored))
-            ]
+            self._resident = [self._send(steps.alone(batch))[1] for batch in range(len(stored))]
         elif preload:
-            steps.stored.preload()
+            stored.preload()
 
     def _send(self, step: Step) -> tuple[Step, Any]:
         if self._resident and not step.is_filler and step.slots is None:
             return step, self._resident[step.batch]
-        return step, self._transfer.send(self._steps.arrays(step))
+        arrays, stored, strings = self._steps.arrays(step), self._steps.stored, {}
+        if (layout := stored.split.layout).strings:
+            strings = stored.strings(arrays["row"][arrays["segment_lengths"] > 0] if layout.packed else arrays["row"])
+        return step, (self._transfer.send(arrays), strings)
 
     def _receive(self, step: Step, sent: Any) -> Batch:
-        tensors = self._transfer.receive(sent)
-        if rename := self._naming.rename:
-            tensors = {rename.get(key, key): tensor for key, tensor in tensors.items()}
-        batch = Batch(tensors, step.examples, step.totals, step.is_filler, self._naming, step.ends_step)
+        batch = self._packaging.batch(sent[0], sent[1], step)
         if self._transform is None:
             return batch
         seed = xxhash.xxh3_64_intdigest(f"{self._steps.seed} {step.epoch} {step.batch}".encode())
-        changed = self._transform(batch, torch.Generator(next(iter(tensors.values())).device).manual_seed(seed))
+        changed = self._transform(batch, torch.Generator(self._transfer.device).manual_seed(seed))
         if not isinstance(changed, Batch | None):
             raise ConfigError(f"A transform changes its batch, and returns it or None, not a {type(changed).__name__}.")
         return batch if changed is None else changed

@@ -14,20 +14,27 @@ from pipeline.loading.loader import ShardLoader
 class MixedLoader:
     """Each step comes from one loader, the same on every rank, which `batch.drawn_from` names.
 
-    The weights are shares of the steps. Each loader runs through its own epochs, so no row repeats before all have
-    come. A loop lasts `steps` steps, by default as many as the loaders have together, and the next goes on from there.
+    The weights are shares of the steps. With a `temperature` T in their place, each dataset's share of the tokens
+    follows its size to the power of 1/T. Each loader runs through its own epochs, so no row repeats before all have
+    come. A loop lasts `steps` steps or about `tokens` tokens, by default as many steps as the loaders have together.
     """
 
     def __init__(
         self,
         loaders: Mapping[str, ShardLoader],
-        weights: Mapping[str, float],
+        weights: Mapping[str, float] | None = None,
         *,
+        temperature: float | None = None,
         seed: int = 0,
         steps: int | None = None,
+        tokens: float | None = None,
         unlike_ids: bool = False,
     ) -> None:
-        if (
+        if (weights is None) == (temperature is None) or not (temperature is None or temperature > 0) or not loaders:
+            raise ConfigError("Give loaders, and either weights or a temperature over 0.")
+        if tokens is not None and (steps is not None or not 0 < tokens < np.inf):
+            raise ConfigError("Give steps or a number of tokens over 0, not both.")
+        if weights is not None and (
             weights.keys() != loaders.keys()
             or not all(0 <= w < np.inf for w in weights.values())
             or not sum(weights.values())
@@ -38,13 +45,32 @@ class MixedLoader:
         if not unlike_ids:
             _refuse_unlike_ids(loaders)
         self._loaders, self._seed, self._steps = dict(loaders), seed, steps
-        self._borders = np.cumsum([weights[name] for name in loaders]) / sum(weights.values())
+        self._weights, self._temperature, self._tokens = weights, temperature, tokens
+        self._sizes = np.array([max(loader.tokens_an_epoch, 1) for loader in loaders.values()], float)
         self._running: dict[str, Iterator[Batch]] = {}
         self._epoch = self._step = 0
         self._looked, self._before_look = False, dict[str, Any]()
 
+    @property
+    def _tokens_a_step(self) -> np.ndarray:
+        """Asked at each use, as it follows the number of ranks."""
+        return self._sizes / np.array(list(map(len, self._loaders.values())))
+
+    @property
+    def _shares(self) -> np.ndarray:
+        """Of the steps."""
+        if self._weights is None:
+            weights = (self._sizes / self._sizes.max()) ** (1 / (self._temperature or 1)) / self._tokens_a_step
+        else:
+            weights = np.array([self._weights[name] for name in self._loaders], float)
+        return np.asarray(weights / weights.sum())
+
     def __len__(self) -> int:
-        return sum(map(len, self._loaders.values())) if self._steps is None else self._steps
+        if self._steps is not None:
+            return self._steps
+        if self._tokens is not None:
+            return max(1, round(self._tokens / (self._shares @ self._tokens_a_step)))
+        return sum(map(len, self._loaders.values()))
 
     @property
     def epoch(self) -> int:
@@ -54,7 +80,7 @@ class MixedLoader:
     def _schedule(self) -> np.ndarray:
         # Evenly spaced points, moved on by the golden ratio each loop, give even a tiny weight its share in time.
         points = (hashed_order(len(self), self._seed, self._epoch) + (0.5 + 0.6180339887 * self._epoch) % 1) / len(self)
-        return np.searchsorted(self._borders[:-1], points, "right")
+        return np.searchsorted(np.cumsum(self._shares)[:-1], points, "right")
 
     def _next_from(self, name: str) -> Batch:
         while (batch := next(self._running.get(name, iter(())), None)) is None:

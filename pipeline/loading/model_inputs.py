@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +40,7 @@ def arguments_for(
     input_field: str | None = None,
     labels_field: str | None = None,
     keep_packed: bool = True,
+    further: Sequence[Mapping[str, Any]] = (),
 ) -> dict[str, Any]:
     if unused not in ("ignore", "warn", "error"):
         raise ConfigError(f"unused must be 'ignore', 'warn' or 'error', not {unused!r}.")
@@ -58,12 +59,14 @@ def arguments_for(
         chosen = inputs.arguments(
             input_field, labels_field, to_generate=to_generate, keep_packed=keep_packed and not adds_tokens
         )
+        chosen = _joined(chosen, *further)
         left = list(
             dict.fromkeys(s.field for s in batch.naming.layout.arrays if s.field and s.field not in inputs.used)
         )
     else:
-        chosen = _by_name(batch, name, list(parameters.values()))
-        left = [key for key in batch if key not in chosen]
+        offered = _joined({key: batch[key] for key in batch}, *further)
+        chosen = _by_name(batch, offered, name, list(parameters.values()))
+        left = [key for key in offered if key not in chosen]
     if left and unused == "error":
         raise ConfigError(f"{name} does not take {listed(left)}.")
     if left and unused == "warn":
@@ -71,12 +74,23 @@ def arguments_for(
     return chosen
 
 
-def _by_name(batch: Tensors, name: str, parameters: list[inspect.Parameter]) -> dict[str, Any]:
+def _joined(*groups: Mapping[str, Any]) -> dict[str, Any]:
+    joined: dict[str, Any] = {}
+    for group in groups:
+        if not isinstance(group, Mapping):
+            raise ConfigError(f"Further values need names, and a {type(group).__name__} has none. Give it by keyword.")
+        if twice := [key for key in group if key in joined]:
+            raise ConfigError(f"{listed(twice)} is given twice.\nRename one, or remove it with batch.pop.")
+        joined |= group
+    return joined
+
+
+def _by_name(batch: Tensors, offered: dict[str, Any], name: str, parameters: list[inspect.Parameter]) -> dict[str, Any]:
     named = {each.name for each in parameters if each.kind in (_Kind.POSITIONAL_OR_KEYWORD, _Kind.KEYWORD_ONLY)}
     catch_alls = _Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD
     required = [each.name for each in parameters if each.default is _Kind.empty and each.kind not in catch_alls]
     takes_all = any(each.kind is _Kind.VAR_KEYWORD for each in parameters)
-    chosen = {key: batch[key] for key in batch if takes_all or key in named}
+    chosen = {key: value for key, value in offered.items() if takes_all or key in named}
     # With the ids under Hugging Face's name, their mask and types must not stay behind under another.
     for spec in batch.naming.layout.sequences:
         if batch.naming.served(spec.key) == "input_ids":
@@ -85,7 +99,7 @@ def _by_name(batch: Tensors, name: str, parameters: list[inspect.Parameter]) -> 
                     chosen[parameter] = batch[batch.naming.served(key)]
     if missing := [key for key in required if key not in chosen or key not in named]:
         raise ConfigError(
-            f"{name} needs {listed(missing)}, but the batch offers {listed(batch)}, by keyword.\n"
+            f"{name} needs {listed(missing)}, but the batch offers {listed(offered)}, by keyword.\n"
             "Rename its parameters, or the keys with the config's `rename`."
         )
     return chosen

@@ -1,6 +1,7 @@
 """What `ShardLoader` and `ShardDataset` share: their arguments, and serving any batch of any epoch."""
 
 import copy
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +11,10 @@ import torch.distributed as dist
 
 from pipeline.errors import ConfigError
 from pipeline.loading.batch import Batch
-from pipeline.loading.delivery import Delivery, Transform
+from pipeline.loading.delivery import Delivery, Packaging, Transform
 from pipeline.loading.folders import DEFAULT_CACHE_GB, open_folder
-from pipeline.loading.steps import Steps
+from pipeline.loading.source_order import in_source_order
+from pipeline.loading.steps import Step, Steps, StepTotals
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.loading.transfer import usable_device
 
@@ -58,13 +60,14 @@ class SplitReader:
     def _open(self) -> None:
         self._delivery = Delivery(self._steps, self.device, **self._options)  # type: ignore[arg-type]
         self._table: tuple[Any, np.ndarray] | None = None
+        self._encoders: dict[frozenset[Any], Any] = {}
 
     def _reset(self) -> None:
         """Go to the start of epoch 0."""
 
     def __getstate__(self) -> dict[str, Any]:
         self._follow_group()  # A spawned worker has none to ask.
-        return vars(self) | {"_delivery": None, "_table": None}
+        return vars(self) | {"_delivery": None, "_table": None, "_encoders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -99,6 +102,11 @@ class SplitReader:
         """Optimizer steps, of `accumulate` batches each. The last may have fewer."""
         return -(-self.batches_a_rank // self.accumulate)
 
+    @property
+    def tokens_an_epoch(self) -> int:
+        """On all ranks, as `step_totals.tokens` counts them."""
+        return int(self._stored.plan.index.totals[:, 1].sum())
+
     def settings(self) -> dict[str, Any]:
         """Whatever decides the order of an epoch, beside the number of ranks."""
         stored, steps = self._stored, self._steps
@@ -131,6 +139,33 @@ class SplitReader:
     def origins(self, rows: Any) -> list[tuple[str, int] | None]:
         """The file and line of each of `batch.row`; None for filler."""
         return self._stored.origins(torch.as_tensor(rows).flatten().tolist())
+
+    def in_source_order(self, rows: Any, outputs: Any) -> list[Any]:
+        """An entry for each record that was read, in the files' order: its output, or None if it was left out.
+
+        `rows` is `batch.row` of a whole epoch, joined or as a list by batch, and `outputs` is laid out alike. Under
+        `overflow: window`, an entry is the list of the outputs of the record's windows.
+        """
+        return in_source_order(self._stored, rows, outputs)
+
+    def encode(
+        self, records: Any, *, hook: Callable[..., Any] | None = None, types: Mapping[str, type] | None = None
+    ) -> Batch:
+        """New records as one padded batch, as the build would have made them. `row` is each one's place in the list.
+
+        No code that the dataset names is run: `hook` is its `transform`, and `types` the class of each own field type.
+        """
+        from pipeline.loading.encoding import RecordEncoder  # It brings the tokenizers.
+
+        if (key := frozenset((types or {}).items())) not in self._encoders:
+            self._encoders[key] = RecordEncoder(self._stored, types or {})
+        layout, arrays, strings, supervised = self._encoders[key].encode(records, hook)
+        packaging, count = (
+            Packaging(layout, self.manifest, self.device, time_major=bool(self._options["time_major"])),
+            len(arrays["row"]),
+        )
+        step = Step(0, None, False, count, StepTotals(count, supervised))
+        return packaging.batch(packaging.transfer.send(arrays), strings, step)
 
 
 def _has_group() -> bool:

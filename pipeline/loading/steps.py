@@ -47,7 +47,7 @@ class Steps:
     accumulate: int = 1
 
     def __post_init__(self) -> None:
-        self.shuffle = self.stored.name == self.stored.manifest.training_split if self.shuffle is None else self.shuffle
+        self.shuffle = self.stored.is_training if self.shuffle is None else self.shuffle
         try:
             self.seed = int(self.seed)
         except (TypeError, ValueError):

@@ -9,10 +9,11 @@ import msgspec
 import numpy as np
 
 from pipeline.config import LazyStrategy
+from pipeline.config.model import is_training
 from pipeline.errors import DatasetError, suggestion
 from pipeline.files import StoredFile
 from pipeline.loading.folders import LocalFolder, writing_to
-from pipeline.ragged import offsets_of
+from pipeline.ragged import Ragged, offsets_of, strings_of
 from pipeline.storage.artifacts import Artifacts
 from pipeline.storage.assembly import Assembler
 from pipeline.storage.manifest import Manifest, Rejected
@@ -132,6 +133,22 @@ class StoredSplit:
                 )
                 target[some] = windows[column.offsets[within] + rows[some] * size]
         return result
+
+    @property
+    def is_training(self) -> bool:
+        return is_training(self.name, self.manifest.config["splits"])
+
+    @cached_property
+    def _strings(self) -> dict[str, Ragged]:
+        return {name: self.plan.strings(name) for name in self.split.layout.strings}
+
+    def strings(self, rows: np.ndarray) -> dict[str, list[str]]:
+        """Each string field of these examples. A filler has an empty string."""
+        examples, found = np.maximum(rows, 0).astype(np.int64), {}
+        for name, utf8 in self._strings.items():
+            lengths = (utf8.offsets[examples + 1] - utf8.offsets[examples]) * (rows >= 0)
+            found[name] = strings_of(utf8.slices(examples, 0, lengths)).to_pylist()
+        return found
 
     def origins(self, rows: Any) -> list[tuple[str, int] | None]:
         """The file and line of each example; None for a filler."""

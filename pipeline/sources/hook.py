@@ -1,5 +1,8 @@
 """`transform: file.py:function`, the user's own step between reading and tokenizing."""
 
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,21 @@ ROW_KEY = "_row"  # How a returned record is traced to its file and line.
 
 
 class Hook:
-    def __init__(self, reference: str, root: Path) -> None:
-        self.name, self._root, self._code = reference, root, UserCode(reference, root)
-        self._function = self._code.load()
+    """A function with a parameter named `split` is told that."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, split: str, files: Sequence[str] = (), root: Path = Path()
+    ) -> None:
+        """`files` hold its code, for the line of an error."""
+        self.name, self._files, self._root = name, files, root
+        self._function = (
+            partial(function, split=split) if "split" in inspect.signature(function).parameters else function
+        )
+
+    @classmethod
+    def named(cls, reference: str, split: str, root: Path) -> "Hook":
+        code = UserCode(reference, root)
+        return cls(code.load(), reference, split, code.files(), root)
 
     def __call__(self, rows: Rows, wanted: Wanted) -> tuple[Rows, list[Rejection]]:
         """The rows that come back, and those that the hook filtered out."""
@@ -26,7 +41,7 @@ class Hook:
             result = self._function(records) if records else []
             returned = None if result is None or isinstance(result, dict | str) else list(result)
         except Exception as error:
-            raise failure_in(self._code.files(), self._root, error) or InputError(f"{self.name}: {error}") from None
+            raise failure_in(self._files, self._root, error) or InputError(f"{self.name}: {error}") from None
         if returned is None or not all(record is None or isinstance(record, dict) for record in returned):
             raise InputError(f"{self.name} must return a list of records, each a dict or None, not {quoted(result)}.")
         kept = dict(sorted(self._traced(returned, len(rows)).items()))
@@ -35,7 +50,8 @@ class Hook:
         picked = rows_from_records(list(kept.values()), order, wanted)
         bad = rows.bad + rows.rejections({bad.line: f"after {self.name}, {bad.reason}" for bad in picked.bad})
         dropped = {row: "the transform filtered it out" for row in range(len(rows)) if row not in kept}
-        return Rows(picked.columns, rows.lines[picked.lines], bad, rows.sources[picked.lines]), rows.rejections(dropped)
+        origins = rows.lines[picked.lines], bad, rows.sources[picked.lines], rows.places[picked.lines]
+        return Rows(picked.columns, *origins), rows.rejections(dropped)
 
     def _traced(self, returned: list[Any], count: int) -> dict[int, dict[str, Any]]:
         kept: dict[int, dict[str, Any]] = {}

@@ -3,10 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from pipeline.sources.base import Part, Source
 from pipeline.sources.files import Files, local_matches
 from pipeline.sources.formats.streams import BLOCK_BYTES
 from pipeline.sources.hook import Hook
-from pipeline.sources.rows import Block, Rejection, Rows, Wanted, as_list
+from pipeline.sources.rows import Block, Rejection, Rows, Wanted
 from pipeline.threads import in_order
 from pipeline.user_code import UserCode
 
@@ -62,14 +62,21 @@ def open_source(dataset: Dataset, split: str, root: Path, local_path: Callable[[
 
 
 class PartReader:
-    """Reads one part. `hashed_columns` decide on which side of a holdout a row falls."""
+    """Reads one part of a split. `sides` gives what decides on which side of a holdout each row falls."""
 
     def __init__(
-        self, source: Source, part: Part, dataset: Dataset, root: Path, wanted: Wanted, hashed_columns: list[str]
+        self,
+        source: Source,
+        part: Part,
+        dataset: Dataset,
+        split: str,
+        root: Path,
+        wanted: Wanted,
+        sides: Callable[[Rows], Iterable[Any]],
     ) -> None:
-        self._source, self._part, self._dataset = source, part, dataset
-        self._wanted, self._hashed_columns = wanted, hashed_columns
-        self._hook, self._hook_lock = Hook(dataset.transform, root) if dataset.transform else None, Lock()
+        self._source, self._part, self._dataset, self._wanted, self._sides = source, part, dataset, wanted, sides
+        self._hook = Hook.named(dataset.transform, dataset.read_as(split), root) if dataset.transform else None
+        self._hook_lock = Lock()
         self.newlines = 0
         self.progress = 0.0
 
@@ -128,16 +135,19 @@ class PartReader:
             return self._hook(rows, self._wanted)
 
     def _ranged(self) -> Iterator[Callable[[], Taken]]:
-        """A few rows at a time. The range that starts at 0 accounts for the rows that could not be read."""
+        """A few rows at a time. A row that could not be read goes with the one before it."""
         assert self._part.rows is not None
         (start, stop), base = self._part.rows, 0
         for rows, dropped in self.all_rows():
-            if start == 0:
-                yield partial(_just, rows.take(np.arange(0)), dropped)
-            rows = replace(rows, bad=[])
-            for first in range(max(start - base, 0), min(stop - base, len(rows)), LINKED_ROWS):
-                self.progress = (base + first - start) / (stop - start)
-                yield partial(_just, rows.take(np.arange(first, min(first + LINKED_ROWS, stop - base, len(rows)))), [])
+            ends = [*range(max(start - base, 0), min(stop - base, len(rows)), LINKED_ROWS), min(stop - base, len(rows))]
+            ranges = [(0, 0)] if start < base <= stop or start == base == 0 else []
+            bad, gone = (list(zip(rows.count_before(each), each, strict=True)) for each in (rows.bad, dropped))
+            for first, end in (*ranges, *pairwise(ends)):
+                own_bad, own_dropped = (
+                    [each for at, each in some if at == end or first < at < end] for some in (bad, gone)
+                )
+                self.progress = (base + first - start) / max(stop - start, 1)
+                yield partial(_just, replace(rows.take(np.arange(first, end)), bad=own_bad), own_dropped)
             base += len(rows)
 
     def _own_share(self, rows: Rows, dropped: list[Rejection]) -> Taken:
@@ -145,8 +155,9 @@ class PartReader:
         if self._part.share is None:
             return rows, dropped
         (low, high), dataset = self._part.share, self._dataset
-        contents = zip(*(as_list(rows.columns[name]) for name in self._hashed_columns), strict=True)
-        hashes = [xxhash.xxh3_64_intdigest(_spelled(content), dataset.holdout_seed) >> 11 for content in contents]
+        hashes = [
+            xxhash.xxh3_64_intdigest(_spelled(content), dataset.holdout_seed) >> 11 for content in self._sides(rows)
+        ]
         places = np.array(hashes, np.float64) / 2**53
         own = rows.take(np.flatnonzero((low <= places) & (places < high)))
         return (own, dropped) if high == 1 else (replace(own, bad=[]), [])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,6 +36,7 @@ class Rejection(NamedTuple):
     line: int
     reason: str
     column: int = 0  # which of a source's aligned files
+    place: int = 0  # see `Rows.places`
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Rows:
     lines: np.ndarray  # where each row starts, from 1 at the start of its source
     bad: list[Rejection] = field(default_factory=list)
     sources: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    places: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # They order the records of one line.
+
+    def __post_init__(self) -> None:
+        self.places = self.places if len(self.places) else np.arange(len(self))
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -54,14 +59,29 @@ class Rows:
 
     def rejections(self, reasons: dict[int, str]) -> list[Rejection]:
         source = self.sources if len(self.sources) else np.zeros(len(self), np.int64)
-        return [Rejection(int(source[row]), int(self.lines[row]), reason) for row, reason in reasons.items()]
+        return [
+            Rejection(int(source[row]), int(self.lines[row]), reason, place=int(self.places[row]))
+            for row, reason in reasons.items()
+        ]
+
+    def count_before(self, rejections: list[Rejection], counted: np.ndarray | None = None) -> list[int]:
+        """For each of this block's rejections, how many of its rows come earlier. `counted` masks the rows."""
+        if not rejections:
+            return []
+        others = np.array([(each.place, each.line, each.source) for each in rejections]).T
+        order = np.lexsort(np.hstack([np.stack([self.places, self.lines, self.sources]), others]))
+        weights, counts = np.zeros((2, len(order)), np.int64)
+        weights[: len(self)] = True if counted is None else counted
+        counts[order] = np.cumsum(weights[order])
+        return list(counts[len(self) :].tolist())
 
     def take(self, rows: np.ndarray) -> "Rows":
         columns = {
             name: [column[row] for row in rows.tolist()] if isinstance(column, list) else column.take(to_arrow(rows))
             for name, column in self.columns.items()
         }
-        return Rows(columns, self.lines[rows], self.bad, self.sources[rows] if len(self.sources) else self.sources)
+        sources = self.sources[rows] if len(self.sources) else self.sources
+        return Rows(columns, self.lines[rows], self.bad, sources, self.places[rows])
 
     def without(self, rows: Iterable[int]) -> "Rows":
         dropped = list(rows)
@@ -81,11 +101,15 @@ class Rows:
                 columns[name] = pa.concat_arrays(pieces)
             else:
                 columns[name] = list(chain.from_iterable(map(as_list, pieces)))
+        firsts = list(
+            zip(blocks, accumulate((len(block) + len(block.bad) for block in blocks), initial=0), strict=False)
+        )
         return cls(
             columns,
             np.concatenate([block.lines for block in blocks]),
-            [rejection for block in blocks for rejection in block.bad],
+            [bad._replace(place=first + bad.place) for block, first in firsts for bad in block.bad],
             np.concatenate([block.sources for block in blocks]),
+            np.concatenate([first + block.places for block, first in firsts]),
         )
 
 

@@ -14,12 +14,12 @@ from pipeline.tokenization.settings import Counted, Fitted
 
 
 class Counts(ReadingStage):
-    name, version = "counts", 2
+    name, version = "counts", 3
 
     def tasks(self) -> Iterator[Task]:
         fields = self.workspace.fields
         for owner, users in fields.tokenizer_users.items():
-            if isinstance(settings := users[0].tokenizer, Fitted):
+            if isinstance(settings := users[0].tokenizer, Fitted) and owner not in self.graph.tokenizers:
                 unit = (tag_of(settings), settings.lowercase) if isinstance(settings, Counted) else "pieces"
                 texts = [(u.text_settings(), self.workspace.digests_of(fields.input_files(u.name))) for u in users]
                 key, split = (texts, unit, settings.special_tokens), self.dataset.training_split

@@ -13,7 +13,7 @@ from pipeline.errors import InputError
 from pipeline.ragged import Ragged, narrowed, narrowest_integer
 from pipeline.stages.shapes import ShapesInfo, SplitStage, whole_rows
 from pipeline.stages.task import Task
-from pipeline.storage.layout import FILLER_ROW, Layout
+from pipeline.storage.layout import FILLER_ROW, IGNORED, Layout
 from pipeline.storage.manifest import Rejected, Split
 from pipeline.storage.stored_plan import StoredPlan
 from pipeline.storage.token_store import TokenStore
@@ -31,7 +31,12 @@ class Plans(SplitStage):
             (shapes,) = self.graph.find("shapes", split)
             # Cutting conversations anywhere changes a batch's supervised tokens, which only the tokens tell.
             tokens = self.graph.folders("tokens", split) if batching.pack and batching.pack.mode == "concat" else []
-            yield self.task((shapes.key, batching, padding), [shapes.folder, *tokens], split=split, bytes=shapes.bytes)
+            yield self.task(
+                (shapes.key, self.dataset.batching_of(split), padding),
+                [shapes.folder, *tokens],
+                split=split,
+                bytes=shapes.bytes,
+            )
 
     def run(self, task: Task) -> None:
         info, shapes = (
@@ -91,7 +96,11 @@ class Plans(SplitStage):
 
     def _plan(self, task: Task, layout: Layout, stored: StoredPlan) -> tuple[SplitPlan, dict[int, str]]:
         """With the reason for each row that it leaves out."""
-        shapes, excluded, batching = stored.table("shape_info"), stored.table("excluded"), self.dataset.batching
+        shapes, excluded, batching = (
+            stored.table("shape_info"),
+            stored.table("excluded"),
+            self.dataset.batching_of(task.split),
+        )
         sequences, pack = self.workspace.fields.sequences, batching.pack
         stays_whole = any(field.stays_whole for field in sequences.values())
         if pack and pack.mode == "best_fit" and stays_whole and shapes.max() > pack.length:
@@ -144,13 +153,12 @@ class Plans(SplitStage):
     def _as_stored(self, layout: Layout, info: ShapesInfo, widest: int) -> Layout:
         """Apply the fields' padding settings, and give each integer array its narrowest type."""
         arrays = []
-        for spec in layout.arrays:
-            if spec.axes and (along := self.workspace.fields.sequences.get(spec.axes[-1])):
-                pad = along.settings.pad_value if spec.mask else None
-                spec = replace(spec, left=along.settings.pad_side == "left", pad=spec.pad if pad is None else pad)
+        for spec in self.workspace.fields.with_padding(layout).arrays:
             low, high = info.ranges.get(spec.key, (0, widest))
             if spec.meaning == "class":
                 high = len(info.fields[spec.field].classes or ())
+            elif spec.meaning == "number":
+                low = min(low, IGNORED)
             elif spec.meaning != "value":
                 high = 1 if spec.meaning == "multi_hot" else widest
             if np.dtype(spec.dtype).kind in "iu" and spec.key != "row":

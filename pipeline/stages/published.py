@@ -94,6 +94,7 @@ class Published(Stage):
         split.tables = {Path(file.path).stem: file for file in self._own_files(shapes)}
         for file in self._own_files(plan.folder):
             split.tables[Path(file.path).stem.replace("rejects", "oversize")] = file
+        split.notes += [note for each in graph.folders("overlaps", name) for note in artifacts.info(each, list[str])]
         split.shard_batches = np.diff(shard_borders(split.layout, index, dataset.shards.size_mb)).tolist()
         split.shards = [file for writer in graph.folders("shards", name) for file in self._own_files(writer)]
         if dataset.lazy != LazyStrategy.NONE:
@@ -104,7 +105,11 @@ class Published(Stage):
 
     def _linked(self, part: TokenPart) -> TokenPart:
         """A second name for the tokens, inside the dataset's folder, so that a copy of the folder is complete."""
-        files = [file for file in self._own_files(part.folder) if file.path.endswith((".values", ".offsets"))]
+        files = [
+            file
+            for file in self._own_files(part.folder)
+            if Path(file.path).stem in part.dtypes and Path(file.path).suffix in (".values", ".offsets")
+        ]
         for file in files:
             source, target = self.artifacts.path(part.folder) / Path(file.path).name, self._home / file.path
             if not (target.exists() and (target.samefile(source) or not file_problem(self._home, file, read=True))):
@@ -119,11 +124,11 @@ class Published(Stage):
         if info.vocabulary is None:
             return info
         workspace, field = self.workspace, self.workspace.fields.tokenized[name]
-        with workspace.reading(list(self.graph.tokenizers.get(field.owner, {}).values())):
+        with workspace.reading([*self.graph.tokenizers.get(field.owner, {}).values(), *field.input_files()]):
             contents = {
                 standard: path.read_bytes() for standard, path in workspace.tokenizer_files(field.owner).items()
             }
-        contents = field.saved_tokenizer(contents)
+            contents = field.saved_tokenizer(contents)
         digests = {standard: xxhash.xxh3_128_hexdigest(content) for standard, content in contents.items()}
         folder, files = f"tokenizers/{content_key(list(digests.values()))}", []
         for standard, content in contents.items():

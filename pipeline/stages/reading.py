@@ -37,9 +37,15 @@ class ReadingStage(Stage):
         dataset, fields, parts = self.dataset, self.workspace.fields, self.graph.parts[split]
         source, digests_of = self._source(split), self.workspace.digests_of
         hook = (dataset.transform or "").rpartition(":")[2], digests_of(code_files(dataset, split, self.workspace.root))
-        reading = dataset.read, dataset.on_bad_row, hook, fields.wanted
+        reading = (
+            dataset.read,
+            dataset.on_bad_row,
+            hook,
+            dataset.transform and dataset.read_as(split),
+            fields.wanted_in(split),
+        )
         for number, part in enumerate(parts):
-            share = part.share and (part.share, dataset.holdout_seed, fields.hashed_columns)
+            share = part.share and (part.share, dataset.holdout_seed, dataset.holdout_by, fields.input_columns)
             rows = source.fingerprint(part, self.graph.digests), digests_of(part.linked), part.rows, part.blocks, share
             own_needs = [*needs, *(self._downloads[path] for path in part.paths if is_remote(path))]
             place = {"split": split, "number": number, "of": len(parts), "bytes": part.bytes}
@@ -53,11 +59,12 @@ class ReadingStage(Stage):
         workspace, part = self.workspace, self.part(task)
         with workspace.reading([*part.paths, *part.linked, *self.graph.settings_files]):
             folders = [workspace.root / Path(piece.paths[0]).parent for piece in part.pieces] if part.rows else []
-            fields = Fields(self.dataset, workspace.root, workspace.encoder, folders)
+            fields = Fields(self.dataset, workspace.root, workspace.encoder, folders, split=task.split)
             for unused in workspace.encoders.keys() - map(workspace.encoder_key, fields.tokenizer_users):
                 del workspace.encoders[unused]
             source = self._source(task.split)
-            yield PartReader(source, part, self.dataset, workspace.root, fields.wanted, fields.hashed_columns), fields
+            wanted = fields.wanted_in(task.split)
+            yield PartReader(source, part, self.dataset, task.split, workspace.root, wanted, fields.sides), fields
 
     def threads(self, task: Task, cores: int) -> int:
         """As many as it can use: threads share one loaded tokenizer, where each process must load its own."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pipeline.errors import InputError, quoted
 from pipeline.fields.base import Learned
 from pipeline.files import atomic_writer
-from pipeline.ragged import Ragged, narrowed
+from pipeline.ragged import Ragged, narrowed, offsets_of
 from pipeline.sources.base import Piece
 from pipeline.sources.reading import open_source
 from pipeline.stages.base import Stage
@@ -21,6 +21,7 @@ from pipeline.stages.task import Task
 from pipeline.stages.tokens import EXAMPLE_TABLE, REJECTS, TokensInfo, merge_tails
 from pipeline.storage.layout import Layout
 from pipeline.storage.manifest import FieldInfo, Rejected, TokenPart
+from pipeline.storage.shard import mapped
 
 _UNKNOWN = -1
 _BYTES_AN_EXAMPLE = 64
@@ -58,14 +59,22 @@ class SplitStage(Stage):
         source = open_source(self.dataset, task.split, self.workspace.root)
         return InputError(f"{source.locate(Piece([self.graph.source_names(task.split)[file]]), line)}: {problem}")
 
-    def seal(self, task: Task, tables: Mapping[str, np.ndarray], rejects: Iterable[Rejected], info: Struct) -> None:
+    def seal(
+        self,
+        task: Task,
+        tables: Mapping[str, np.ndarray],
+        rejects: Iterable[Rejected],
+        info: Struct,
+        written: Iterable[str] = (),
+    ) -> None:
+        """`written` names the tables that are in the folder already."""
         folder = self.artifacts.path(task.folder)
         for name, table in tables.items():
             with atomic_writer(folder / f"{name}.npy") as file:
                 np.save(file, np.ascontiguousarray(table), allow_pickle=False)
         with atomic_writer(folder / REJECTS) as file:
             file.writelines(msgspec.json.encode(rejected) + b"\n" for rejected in rejects)
-        self.artifacts.seal(task.folder, [*(f"{name}.npy" for name in tables), REJECTS], info)
+        self.artifacts.seal(task.folder, [*(f"{name}.npy" for name in (*tables, *written)), REJECTS], info)
 
 
 def whole_rows(reasons: dict[int, str], opens_row: np.ndarray) -> tuple[np.ndarray, dict[int, str]]:
@@ -78,14 +87,17 @@ def whole_rows(reasons: dict[int, str], opens_row: np.ndarray) -> tuple[np.ndarr
 
 
 class Shapes(SplitStage):
-    name = "shapes"
+    name, version = "shapes", 2
 
     def tasks(self) -> Iterator[Task]:
-        graph, learns = self.graph, any(field.learns for field in self.workspace.fields.values())
+        graph, learns = self.graph, any(map(self._learns, self.workspace.fields))
         training = [each for split in self._training_splits for each in graph.folders("tokens", split) if learns]
         for split, parts in graph.parts.items():
             tokens, size = graph.folders("tokens", split), sum(part.bytes for part in parts)
-            yield self.task((split, tokens, training), tokens + training, split=split, bytes=size)
+            yield self.task((split, tokens, training, graph.like), tokens + training, split=split, bytes=size)
+
+    def _learns(self, name: str) -> bool:
+        return self.workspace.fields[name].learns and name not in self.graph.like
 
     @property
     def _training_splits(self) -> list[str]:
@@ -94,7 +106,11 @@ class Shapes(SplitStage):
     def run(self, task: Task) -> None:
         folders, infos = self.graph.folders("tokens", task.split), self.infos(task.split)
         fields, tails = self._describe_fields(infos)
-        layout, places = _layout(infos, fields, tails), self._places(task.split, infos)
+        present, classes = (
+            {name for info in infos for name in info.present},
+            {n: f.classes or [] for n, f in fields.items()},
+        )
+        layout, places = infos[0].layout.narrowed_to(present, classes, tails), self._places(task.split, infos)
         parts = [_token_part(folder, info, fields) for folder, info in zip(folders, infos, strict=True)]
 
         table = np.empty((4 + len(infos[0].layout.axes), sum(info.examples for info in infos)), np.int32)
@@ -119,7 +135,7 @@ class Shapes(SplitStage):
 
         rows_kept, all_rejects = (
             sum(info.rows_kept for info in infos) - len(rejects),
-            chain(self._rejects(folders, places), rejects),
+            chain(self._rejects(folders, places, infos), rejects),
         )
         if not rows_kept:
             raise self._nothing_kept(task, next(all_rejects, None))
@@ -146,7 +162,23 @@ class Shapes(SplitStage):
             rows_truncated=sum(info.rows_truncated for info in infos),
             notes=sorted({note for info in infos for note in info.notes}),
         )
-        self.seal(task, tables, all_rejects, summary)
+        strings = [name for field in layout.strings for name in self._join_strings(task, field, folders)]
+        self.seal(task, tables, all_rejects, summary, strings)
+
+    def _join_strings(self, task: Task, field: str, folders: list[str]) -> list[str]:
+        """Write a string field's two tables, a part at a time, and return their names."""
+        names, home = [f"{field}.values", f"{field}.offsets"], self.artifacts.path(task.folder)
+        values, offsets = ([self.artifacts.path(folder) / name for folder in folders] for name in names)
+        firsts = offsets_of(np.array([path.stat().st_size for path in values]))
+        count = sum(path.stat().st_size // 8 - 1 for path in offsets)
+        with atomic_writer(home / f"{names[0]}.npy") as text, atomic_writer(home / f"{names[1]}.npy") as ends:
+            for file, dtype, size in ((text, "|u1", int(firsts[-1])), (ends, "<i8", count + 1)):
+                np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": (size,)})
+            ends.write(bytes(8))
+            for own_values, own_offsets, first in zip(values, offsets, firsts, strict=False):
+                text.write(mapped(own_values).data)
+                ends.write((mapped(own_offsets, np.int64)[1:] + first).data)
+        return names
 
     def _nothing_kept(self, task: Task, first: Rejected | None) -> InputError:
         what = f"split {task.split!r} of {self.graph.name}"
@@ -165,11 +197,12 @@ class Shapes(SplitStage):
             previous = part, info
         return places
 
-    def _rejects(self, folders: list[str], places: Places) -> Iterator[Rejected]:
-        for folder, (files, lines_before) in zip(folders, places, strict=True):
+    def _rejects(self, folders: list[str], places: Places, infos: list[TokensInfo]) -> Iterator[Rejected]:
+        rows_before = accumulate((info.rows_kept for info in infos), initial=0)
+        for folder, (files, lines_before), first in zip(folders, places, rows_before, strict=False):
             with open(self.artifacts.path(folder) / REJECTS, "rb") as lines:
-                for piece, column, line, reason in map(msgspec.json.decode, lines):
-                    yield Rejected(files[piece][column], lines_before + line, reason)
+                for piece, column, line, reason, after in map(msgspec.json.decode, lines):
+                    yield Rejected(files[piece][column], lines_before + line, reason, first + after)
 
     def _describe_fields(self, own: list[TokensInfo]) -> tuple[dict[str, FieldInfo], dict[str, tuple[int, ...]]]:
         fields, tails = {}, dict[str, tuple[int, ...]]()
@@ -177,6 +210,10 @@ class Shapes(SplitStage):
             merge_tails(tails, info.tails)
         for name, field in self.workspace.fields.items():
             fields[name] = FieldInfo(self.dataset.fields[name]["type"], own[0].vocabularies.get(name))
+            if taken := self.graph.like.get(name):
+                fields[name] = replace(taken, type=fields[name].type, vocabulary=fields[name].vocabulary)
+                merge_tails(tails, {name: (len(taken.mean),)} if taken.mean else {})
+                continue
             with_holdouts = self.infos(*self._training_splits) if field.learns else []
             summed = [
                 info for info in with_holdouts[: len(self.graph.parts[self._training_splits[0]])] if name in info.sums
@@ -191,23 +228,6 @@ class Shapes(SplitStage):
             except InputError as error:
                 raise InputError(f"{self.graph.name}: {error}") from None
         return fields, tails
-
-
-def _layout(infos: list[TokensInfo], fields: dict[str, FieldInfo], tails: dict[str, tuple[int, ...]]) -> Layout:
-    """Without the optional fields that no row of the split has."""
-    layout, present = infos[0].layout, {name for info in infos for name in info.present}
-    axes = [axis for axis in layout.axes if axis.field in present]
-    arrays = [
-        replace(
-            spec,
-            tail=(len(fields[spec.field].classes or ()),)
-            if spec.meaning == "multi_hot"
-            else spec.tail or tails.get(spec.field, ()),
-        )
-        for spec in layout.arrays
-        if spec.field in present and set(spec.axes) <= {axis.name for axis in axes}
-    ]
-    return Layout.joined(arrays, axes, [targets for targets in layout.all_targets if targets.field in present])
 
 
 def _token_part(folder: str, info: TokensInfo, fields: dict[str, FieldInfo]) -> TokenPart:

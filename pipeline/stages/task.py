@@ -11,6 +11,7 @@ from pipeline.config import Dataset
 from pipeline.errors import DatasetError
 from pipeline.files import content_key
 from pipeline.sources.base import Part
+from pipeline.storage.manifest import FieldInfo
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -44,7 +45,8 @@ class TaskGraph(Struct, dict=True):
     results: str
     dataset: Dataset
     digests: dict[str, str]  # of every file that the dataset is made from
-    tokenizers: dict[str, dict[str, str]] = {}  # the files of each pretrained one
+    tokenizers: dict[str, dict[str, str]] = {}  # the files of each that is pretrained, or that `like` gives
+    like: dict[str, FieldInfo] = {}  # what fields take from another dataset, instead of learning it
     parts: dict[str, list[Part]] = {}  # of each split
     tasks: list[Task] = []  # each after those that it needs
     listings: list[str] = []  # the keys of the listings by which the parts were cut
@@ -60,8 +62,8 @@ class TaskGraph(Struct, dict=True):
 
     @property
     def is_complete(self) -> bool:
-        """If not, it has only listings, and the other tasks are known once those have run."""
-        return self.tasks[-1].stage == "published"
+        """If not, its tasks are known once its listings have run or, if it has none, the dataset that it is like."""
+        return bool(self.tasks) and self.tasks[-1].stage == "published"
 
     @property
     def bytes(self) -> int:

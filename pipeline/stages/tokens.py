@@ -48,7 +48,7 @@ def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ..
 
 
 class Tokens(ReadingStage):
-    name, version = "tokens", 4
+    name, version = "tokens", 5
 
     def tasks(self) -> Iterator[Task]:
         fields, digests_of = self.workspace.fields, self.workspace.digests_of
@@ -58,8 +58,15 @@ class Tokens(ReadingStage):
             for name, field in fields.items()
         ]
         key = settings, vocabularies, [digests_of(code.files()) for code in self.workspace.engines]
+        # They decide where a row is cut that may not be dropped.
+        widths = [field.fixed_width for field in fields.sequences.values() if field.settings.overflow == "drop"]
         for split in self.graph.parts:
-            yield from self.part_tasks(split, key, list(vocabularies.values()), kept=self.dataset.keeps_tokens)
+            yield from self.part_tasks(
+                split,
+                (key, self.dataset.filters(split) or widths),
+                list(vocabularies.values()),
+                kept=self.dataset.keeps_tokens,
+            )
 
     def run(self, task: Task) -> None:
         workspace = self.workspace
@@ -68,14 +75,12 @@ class Tokens(ReadingStage):
             info = TokensInfo(fields.layout, {name: field.vocabulary for name, field in tokenized})
             writer = _PartWriter(self.artifacts.path(task.folder), info, files)
 
-            def encode(rows: Rows, dropped: list[Rejection]) -> tuple[Examples, list[Rejection], int]:
+            def encode(rows: Rows, dropped: list[Rejection]) -> tuple[Examples, list[tuple[int, Rejection]], int]:
                 examples = fields.encode(rows)
                 reader.refuse(examples.bad)
-                return (
-                    examples,
-                    sorted(examples.bad + examples.left_out + dropped),
-                    len(rows) + len(rows.bad) + len(dropped),
-                )
+                rejections = sorted(examples.bad + examples.left_out + dropped)
+                placed = list(zip(rows.count_before(rejections, examples.kept), rejections, strict=True))
+                return examples, placed, len(rows) + len(rows.bad) + len(dropped)
 
             block_bytes = max((field.encoder.spec.block_bytes for _, field in tokenized), default=0)
             for examples, rejections, rows_read in reader.map(encode, workspace.threads, block_bytes):
@@ -91,14 +96,15 @@ class Tokens(ReadingStage):
 
 class _PartWriter:
     def __init__(self, folder: Path, info: TokensInfo, stack: ExitStack) -> None:
-        self._info, self._totals = info, dict.fromkeys((spec.key for spec in info.layout.arrays), 0)
+        self._info, self._totals = info, dict.fromkeys(info.layout.unpadded_types, 0)
         names = [f"{key}.{kind}" for key in self._totals for kind in ("values", "offsets")] + [EXAMPLE_TABLE, REJECTS]
         self.files = {name: DigestingWriter(stack.enter_context(atomic_writer(folder / name))) for name in names}
         self._classes: dict[str, dict[str, int]] = {}
         for key in self._totals:
             self.files[f"{key}.offsets"].write(bytes(8))
 
-    def add(self, examples: Examples, rejections: list[Rejection]) -> None:
+    def add(self, examples: Examples, rejections: list[tuple[int, Rejection]]) -> None:
+        """Each rejection comes with the number of the block's kept rows before it."""
         info = self._info
         for key, ragged in examples.arrays.items():
             values = (
@@ -114,9 +120,9 @@ class _PartWriter:
                 info.ranges[key] = int(values.min(initial=low)), int(values.max(initial=high))
         columns = [examples.pieces, examples.lines, examples.supervised, examples.opens_row, *examples.lengths]
         self.files[EXAMPLE_TABLE].write(np.stack(columns, 1, dtype=np.int32).tobytes())
-        self.files[REJECTS].write(b"".join(map(_reject_line, rejections)))
+        self.files[REJECTS].write(b"".join(_reject_line(each, info.rows_kept + at) for at, each in rejections))
         info.examples += len(examples.lines)
-        info.rows_kept += examples.rows_kept
+        info.rows_kept += int(examples.kept.sum())
         info.rows_truncated += examples.rows_truncated
         info.present = sorted({*info.present, *examples.present})
         merge_tails(info.tails, examples.tails)
@@ -131,6 +137,6 @@ class _PartWriter:
         return renumbered(values, numbers)
 
 
-def _reject_line(rejection: Rejection) -> bytes:
+def _reject_line(rejection: Rejection, after: int) -> bytes:
     cause = rejection.reason.split("\n")[0].encode(errors="backslashreplace").decode()
-    return msgspec.json.encode([rejection.source, rejection.column, rejection.line, cause]) + b"\n"
+    return msgspec.json.encode([rejection.source, rejection.column, rejection.line, cause, after]) + b"\n"

@@ -10,7 +10,7 @@ from pipeline.stages.task import Task
 from pipeline.tokenization.fitting import fit
 from pipeline.tokenization.preparation import made_files, prepare, prepare_for_speed, prepare_word_list
 from pipeline.tokenization.pretrained import CONFIG, MODEL
-from pipeline.tokenization.settings import Jieba, Word
+from pipeline.tokenization.settings import Fitted, Jieba, Word
 from pipeline.tokenization.spec import SMALL_DATASET, SPEC
 
 
@@ -22,7 +22,8 @@ class Vocabularies(Stage):
         size = sum(part.bytes for part in graph.parts[split])
         for owner, users in self.workspace.fields.tokenizer_users.items():
             counts, given = graph.folders("counts", split, owner), graph.tokenizers.get(owner, {})
-            key = {name: graph.digests[path] for name, path in given.items()} or (counts, users[0].tokenizer)
+            fitted = isinstance(users[0].tokenizer, Fitted) and users[0].tokenizer
+            key = {name: graph.digests[path] for name, path in given.items()}, counts, fitted
             yield self.task(key, counts, field=owner, bytes=size)
 
     def run(self, task: Task) -> None:

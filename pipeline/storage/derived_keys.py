@@ -16,6 +16,8 @@ class DerivedKeys:
         self._masked = [(spec.key, spec.mask, spec.lengths, len(spec.axes), spec.left) for spec in layout.sequences]
         self._hidden = [spec.key for spec in layout.arrays if spec.served is None]
         self._targets = [(targets, sequences[targets.field]) for targets in layout.all_targets]
+        # Only a field with a missing row is stored in a signed type.
+        self._with_gaps = [s.key for s in layout.arrays if s.meaning == "multi_hot" and s.dtype.startswith("int")]
         self._fillers = {output.key: output.filler for output in layout.outputs if output.filler is not None}
 
     def complete(self, batch: Arrays) -> Arrays:
@@ -31,6 +33,8 @@ class DerivedKeys:
             else:
                 derived = _teacher_forcing(ids, is_data, spec, targets)
                 batch |= {targets.prefix + key: array for key, array in derived.items()}
+        for key in self._with_gaps:
+            batch[key] = np.where(batch[key] == IGNORED, np.float32("nan"), batch[key])
         for key in self._hidden:
             del batch[key]
         return batch

@@ -1,5 +1,7 @@
 """What a split's batches hold. Fields declare it, the padder follows it, and the manifest records it."""
 
+from collections.abc import Collection, Mapping
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -12,6 +14,7 @@ IGNORED = -100  # The target that torch's losses skip.
 FILLER_ROW = -1
 PAD, UNK, BOS, EOS, BLANK = range(5)  # in a fitted vocabulary
 FITTED = "fitted.json"
+OWN_TEMPLATE = ".template.jinja"  # after the name of a chat field that has one
 
 
 class ArraySpec(Record, Struct, frozen=True, omit_defaults=True):
@@ -28,7 +31,8 @@ class ArraySpec(Record, Struct, frozen=True, omit_defaults=True):
     lengths: str | None = None  # the key that holds its unpadded lengths
     mask: str | None = None
     # `class`: each part numbers its classes as it meets them. `position`: an index along its field's tokens.
-    meaning: Literal["value", "class", "multi_hot", "position"] = "value"
+    # `number`: a row without a value is NaN, or -100 among integers.
+    meaning: Literal["value", "class", "multi_hot", "position", "number"] = "value"
     filler: int | None = None  # what a filler batch holds in place of the data, if a loss would count that
 
 
@@ -66,10 +70,29 @@ class Layout(Record, Struct, frozen=True, omit_defaults=True):
     axes: list[Axis]
     targets: Targets | list[Targets] | None = None  # a list only for several
     packed: bool = False
+    strings: list[str] = []  # Fields that are served as lists of strings. They lie beside the shards, by example.
 
     @classmethod
-    def joined(cls, arrays: list[ArraySpec], axes: list[Axis], targets: list[Targets]) -> "Layout":
-        return cls(arrays, axes, targets[0] if len(targets) == 1 else targets or None)
+    def joined(cls, arrays: list[ArraySpec], axes: list[Axis], targets: list[Targets], strings: list[str]) -> "Layout":
+        return cls(arrays, axes, targets[0] if len(targets) == 1 else targets or None, strings=strings)
+
+    def narrowed_to(
+        self, present: Collection[str], classes: Mapping[str, list[str]], tails: Mapping[str, tuple[int, ...]]
+    ) -> "Layout":
+        """With these fields alone, and with the sizes that only the data tells."""
+        axes = [axis for axis in self.axes if axis.field in present]
+        arrays = [
+            replace(s, tail=(len(classes[s.field]),) if s.meaning == "multi_hot" else s.tail or tails.get(s.field, ()))
+            for s in self.arrays
+            if s.field in present and set(s.axes) <= {axis.name for axis in axes}
+        ]
+        targets = [each for each in self.all_targets if each.field in present]
+        return Layout.joined(arrays, axes, targets, [name for name in self.strings if name in present])
+
+    @property
+    def unpadded_types(self) -> dict[str, str]:
+        """Of all that the fields make for an example. Strings are UTF-8."""
+        return {spec.key: spec.dtype for spec in self.arrays} | dict.fromkeys(self.strings, "uint8")
 
     def with_rows(self, dtype: str, *, packed: bool) -> "Layout":
         """With the arrays that tell which examples a batch holds."""
@@ -78,7 +101,7 @@ class Layout(Record, Struct, frozen=True, omit_defaults=True):
             return replace(self, arrays=[*self.arrays, row])
         segments = Axis("segments.count", "", planned=False)
         by_segment = [replace(spec, axes=(segments.name,)) for spec in (row, ArraySpec("segment_lengths", "", "int32"))]
-        return Layout([*self.arrays, *by_segment], [*self.axes, segments], self.targets, packed=True)
+        return replace(self, arrays=[*self.arrays, *by_segment], axes=[*self.axes, segments], packed=True)
 
     @property
     def all_targets(self) -> list[Targets]:
@@ -101,6 +124,7 @@ class Layout(Record, Struct, frozen=True, omit_defaults=True):
             if each.kind == "teacher_forcing":
                 found.append(Output(f"{each.prefix}decoder_input_ids", each.field, is_sequence=True))
                 found.append(Output(f"{each.prefix}decoder_mask", each.field, "bool", is_sequence=True))
+        found += [Output(name, name, "string") for name in self.strings]
         if self.packed:
             found += [Output(key, "", is_sequence=True) for key in ("position_ids", "segment_ids")]
             found.append(Output("cu_seqlens", "", "int32"))
@@ -135,3 +159,13 @@ class Vocabulary(Record, Struct, frozen=True):
     def bare_file(self) -> StoredFile:
         """The tokenizer that the build ran. For a fitted one, the first file also holds the field's own settings."""
         return next((file for file in self.files if file.path.endswith(f"/{FITTED}")), self.files[0])
+
+    @property
+    def templates(self) -> list[StoredFile]:
+        return [file for file in self.files if file.path.endswith(OWN_TEMPLATE)]
+
+    @property
+    def files_to_run(self) -> dict[str, StoredFile]:
+        """The bare tokenizer and its configs, by their standard names."""
+        configs = (file for file in self.files[1:] if file not in (self.bare_file, *self.templates))
+        return {PurePath(self.files[0].path).name: self.bare_file} | {PurePath(f.path).name: f for f in configs}

@@ -27,12 +27,13 @@ class FieldInfo(Record, Struct, omit_defaults=True):
     learned: Any = None  # whatever a user's own field type has learned from the training split
 
 
-class Rejected(Struct):
+class Rejected(Struct, omit_defaults=True):
     """A row that was left out: one line of a rejects file."""
 
     file: int
     line: int
     reason: str
+    after: int | None = None  # how many rows that got a number come before it, unless it got one itself
 
 
 class SequenceStatistics(Record, Struct):
@@ -94,6 +95,10 @@ class Manifest(Record, Struct, kw_only=True):
     @property
     def training_split(self) -> str:
         return training_split(self.config["splits"])
+
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        return {name: info.classes or [] for name, info in self.fields.items()}
 
     def files(self) -> Iterator[StoredFile]:
         yield self.recipe

@@ -66,6 +66,10 @@ class StoredPlan:
         """[members, 2]: the examples that begin in each, and its supervised tokens."""
         return self.table("weights")
 
+    def strings(self, field: str) -> Ragged:
+        """The UTF-8 bytes of a string field, by example."""
+        return Ragged(self.table(f"{field}.values"), self.table(f"{field}.offsets"))
+
     @cached_property
     def packs(self) -> Ragged:
         """For each packed row its segments, as (example, start, length)."""

@@ -127,7 +127,7 @@ def _role_ids(reference: Reference, config: dict[str, Any]) -> dict[str, int]:
         named = content_of(config.get(f"{role}_token"))
         candidates = [reference.token_id(named)] if named else []
         if isinstance(reference, SentencePieceReference):
-            candidates.append(getattr(reference.tokenizer, f"{role}_id")())
+            candidates.append(getattr(reference.tokenizer, f"{role}_id", lambda: None)())
         else:
             candidates += map(reference.token_id, usual)
         if known := [number for number in candidates if number is not None and number >= 0]:

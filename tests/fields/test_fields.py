@@ -248,7 +248,7 @@ def test_an_empty_cell_of_an_optional_field_is_as_missing_as_null(project):
     for ending in ("csv", "jsonl"):
         project.build(fields=fields, splits={"train": f"a.{ending}", "test": f"b.{ending}"})
         served.append([as_lists(project.loader(split)) for split in ("train", "test")])
-    assert served[0] == served[1] and "labels" not in served[0][1][0]
+    assert str(served[0]) == str(served[1]) and "labels" not in served[0][1][0]  # As text, NaN equals NaN.
 
 
 def test_a_class_in_two_spellings_is_refused_unless_both_are_listed(project):

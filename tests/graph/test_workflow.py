@@ -46,6 +46,7 @@ def test_the_demo_builds_the_same_bytes_whatever_the_cores_folder_and_hash_seed(
             "shapes",
             "plans",
             "shards",
+            "overlaps",
             "published",
         }
         assert re.search(r"train +24 +24 +0 +0 +4 ", output)

@@ -246,3 +246,16 @@ def test_a_checkpoint_of_another_order_is_refused(project):
     train(1)
     with pytest.raises(PrepadError, match="another gradient_accumulation_steps"):
         train(2, resume_from_checkpoint=True)
+
+
+def test_rows_whose_number_is_missing_are_predicted_but_do_not_count(project):
+    examples, model = build(project, "scores")[::3], model_for("scores")
+    records = [record if row % 3 == 0 else {"text": record["text"]} for row, record in enumerate(RECORDS)]
+    fields = {"text": WORDS, "score": {"type": "number", "optional": True}}
+    project.build(project.write("a.jsonl", records), fields, batching={"batch_size": 2})
+    dataset, expected = ShardDataset(project.dataset), pytest.approx(mean_loss(model, examples).item(), rel=1e-5)
+    arguments = TrainingArguments(gradient_accumulation_steps=len(dataset), **ONE_PLAIN_STEP, **QUIET)
+    trainer = ShardTrainer(model, arguments, train_dataset=dataset)
+    output = trainer.predict(dataset)
+    assert len(output.predictions) == len(RECORDS) and output.metrics["test_loss"] == expected
+    assert trainer.train().training_loss == expected and all(each.isfinite().all() for each in model.parameters())

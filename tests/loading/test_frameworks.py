@@ -26,7 +26,7 @@ def loaders():
         "loader": plain(),
         "mix": MixedLoader({"a": plain()}, {"a": 1}),
         "dataset": ShardDataset("results/data").dataloader(),
-        "wrapped": DataLoader(ShardDataset("results/data")),
+        "wrapped": DataLoader(ShardDataset("results/data"), shuffle=sys.argv[1] == "1"),
     }
 """
 LIGHTNING = """

@@ -370,3 +370,16 @@ def test_a_loader_on_another_gpu_makes_no_context_on_the_first(project):
 list(pipeline.ShardLoader("results/data", device="cuda:1"))
 print(torch._C._cuda_hasPrimaryContext(0))"""
     assert build(project).python(project.write("load.py", script), CUDA_VISIBLE_DEVICES="0,1").strip() == "False"
+
+
+@pytest.mark.parametrize(("temperature", "world_size"), [(1, 1), (2, 1), (100, 2)])
+def test_a_temperature_gives_shares_of_a_budget_in_tokens(project, temperature, world_size):
+    shutil.copytree(build(project, 60, batching={"max_frames": 16}).dataset, "small")
+    folders = {"large": build(project, 540).dataset, "small": "small"}
+    sizes = np.array([sum(batch.step_totals.tokens for batch in ShardLoader(each)) for each in folders.values()])
+    loaders = {name: ShardLoader(folder, rank=0, world_size=world_size) for name, folder in folders.items()}
+    served = Counter()
+    for batch in MixedLoader(loaders, temperature=temperature, tokens=20_000, unlike_ids=True):
+        served[batch.drawn_from] += batch.step_totals.tokens
+    shares = sizes ** (1 / temperature)
+    assert [served[name] for name in folders] == pytest.approx(20_000 * shares / shares.sum(), rel=0.03)

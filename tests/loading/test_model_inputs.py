@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pipeline import Batch, PrepadError, masks
+from pipeline import Batch, PrepadError, masks, pad_batch
 
 BATCH = Batch({"ids": torch.ones(2), "mask": torch.ones(2), "row": torch.ones(2)}, 2, (2, 2))
 
@@ -84,3 +84,23 @@ def test_sinusoidal_positions_start_at_the_first_token_and_are_zero_on_padding()
     torch.testing.assert_close(
         table, torch.tensor([[0, 0, 0, 0], [0, 1, 0, 1], [one.sin(), one.cos(), slow.sin(), slow.cos()]])
     )
+
+
+def test_further_values_join_the_batch_s_and_a_name_given_twice_is_reported():
+    def loss(logits, ids, scale): ...
+
+    assert BATCH.arguments_for(loss, {"logits": 1, "hidden": 2}, scale=3) == {"logits": 1, "ids": BATCH.ids, "scale": 3}
+    for more, values in (([{"ids": 1}], {}), ([], {"ids": 1}), ([{"logits": 1}], {"logits": 2})):
+        with pytest.raises(PrepadError, match=r"(ids|logits) is given twice"):
+            BATCH.arguments_for(loss, *more, **values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_pad_batch_keeps_the_type_and_the_gradients_of_tensors(dtype, side):
+    pieces = [torch.randn(length, 2, dtype=dtype, requires_grad=True) for length in (3, 0, 1)]
+    values, mask, lengths = pad_batch(pieces, -1, pad_side=side)
+    assert torch.equal(values, nn.utils.rnn.pad_sequence(pieces, True, -1, side)) and values.dtype == dtype
+    assert mask.sum(1).tolist() == lengths.tolist() == [3, 0, 1]
+    (2 * values).sum().real.backward()
+    assert all((piece.grad == 2).all() for piece in pieces if len(piece))

@@ -12,15 +12,16 @@ _SIZES = {
     64: """hidden_size dim d_model n_embd emb_dim embedding_size embedding_dim embed_dim word_embed_proj_dim lru_width
         attention_hidden_size input_embedding_size output_embedding_size cross_attention_hidden_size""",
     32: """intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_dim
-        hidden_dim intermediate_size_mlp decoder_ffn_dim encoder_ffn_dim d_ff dff d_inner n_inner ffn_hidden_size block_ff_dim
-        expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size dim_ff""",
+        hidden_dim intermediate_size_mlp decoder_ffn_dim encoder_ffn_dim d_ff dff d_inner n_inner ffn_hidden_size
+        block_ff_dim expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size dim_ff""",
     16: """head_dim global_head_dim d_head dim_head kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim
         kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim index_head_dim swa_head_dim swa_v_head_dim
         hidden_size_per_layer_input mamba_d_state ssm_state_size state_size mamba_d_head mamba_head_dim""",
     8: "rotary_dim mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size",
     # Windows and chunks are shorter than an example, so that they matter.
     6: "sliding_window attention_chunk_size floor_scale window_size attention_window_size",
-    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads num_heads
+    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads
+        n_head n_heads num_heads
         decoder_attention_heads encoder_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads
         num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num index_n_heads""",
     2: "num_experts_per_tok moe_k moe_topk top_k_experts attn_layer_period",

@@ -7,7 +7,7 @@ from pipeline.graph.workflow import Workflow
 PREPAD = Workflow(workflow, config)
 
 from pipeline.files import STORE, content_key
-from pipeline.graph.build import log_path
+from pipeline.graph.build import READY, log_path
 from pipeline.storage.artifacts import RECEIPT
 
 RESULTS = PREPAD.build.artifacts.results
@@ -16,15 +16,21 @@ UPLOAD = PREPAD.build.config.upload
 UPLOADED = f"uploaded-{content_key(UPLOAD)}"
 
 
-def dataset(name, file=RECEIPT):
-    """What a rule depends on if it trains on this dataset."""
-
-    def once_listed(wildcards):
+def published(name):
+    """A dataset's last folder. Until that is known, a checkpoint raises, and Snakemake asks again later."""
+    if not PREPAD.is_planned(name):
+        if (model := DATASETS[name].like) in DATASETS and not PREPAD.build.workspaces[name].graph.tasks:
+            checkpoints.ready.get(dataset=model, key=published(model).name)
         for task in PREPAD.waiting_for(name):
             checkpoints.listings.get(key=task.key)
-        return str(PREPAD.published(name) / file)
+    return PREPAD.published(name)
 
-    return once_listed if PREPAD.waiting_for(name) else once_listed(None)
+
+def dataset(name, file=RECEIPT):
+    """What a rule depends on if it trains on this dataset."""
+    if PREPAD.is_planned(name):
+        return str(published(name) / file)
+    return lambda wildcards: str(published(name) / file)
 
 
 def folder_of(stage):

@@ -19,7 +19,7 @@ def reports():
     if not any(argument.split("=")[0] == "--report" for argument in sys.argv):
         return []
     for name in DATASETS:
-        if not PREPAD.build.pending[name]:
+        if PREPAD.is_planned(name) and not PREPAD.build.pending[name]:
             write_report(name, dataset(name, "report.html"))
     return [dataset(name, "report.html") for name in DATASETS]
 

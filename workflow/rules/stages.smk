@@ -44,3 +44,14 @@ checkpoint listings:
         "{params.label}"
     run:
         PREPAD.run(params.folder, threads)
+
+
+checkpoint ready:
+    """A dataset is published, so those that are `like` it can be planned."""
+    input:
+        artifact("published"),
+    output:
+        touch(artifact("published", READY)),
+    localrule: True
+    message:
+        "{wildcards.dataset}: ready"

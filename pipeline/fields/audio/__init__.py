@@ -50,6 +50,7 @@ class Audio(Array):
         duration: Annotated[str, doc("The column with its length. Used only in rows that have an offset.")] = "duration"
 
     settings: Settings
+    taken_by_like = "features", "sample_rate", "mel_bins", "frame_length_ms", "frame_shift_ms"
 
     @property
     def side_columns(self) -> list[str]:

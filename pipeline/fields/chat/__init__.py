@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from pipeline.config.settings import Problem, doc
 from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded
-from pipeline.fields.chat.messages import conversation_of
+from pipeline.fields.chat.messages import conversation_of, without_replies
 from pipeline.fields.chat.template import ChatTemplate, Span
 from pipeline.fields.tokenized import TokenizedField
 from pipeline.fields.values import SURROGATE, BadValue, is_missing, note_missing
 from pipeline.ragged import Ragged, to_strings, utf8_of
 from pipeline.sources.rows import Rows, as_list
-from pipeline.storage.layout import ArraySpec, Layout, Targets
+from pipeline.storage.layout import OWN_TEMPLATE, ArraySpec, Layout, Targets
 from pipeline.tokenization.examination import read_bpe
 from pipeline.tokenization.settings import Pretrained
 from pipeline.tokenization.spec import content_of
@@ -65,6 +65,19 @@ class Chat(TokenizedField):
     def input_files(self) -> list[str]:
         return [self.settings.template] if self.settings.template else []
 
+    def saved_tokenizer(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        template = self.settings.template
+        return files | ({self.name + OWN_TEMPLATE: (self.context.root / template).read_bytes()} if template else {})
+
+    @property
+    def input_columns(self) -> list[str]:
+        return self._prompts or self.columns
+
+    def holdout_values(self, rows: Rows) -> list[list[Any]]:
+        if self._prompts:
+            return [as_list(rows.columns[column]) for column in self._prompts]
+        return [list(map(without_replies, as_list(rows.columns[self.columns[0]])))]
+
     def outputs(self) -> Layout:
         name, layout = self.name, super().outputs()
         flags = ArraySpec(f"{name}_supervised", name, "uint8", None, axes=(name,))
@@ -79,15 +92,15 @@ class Chat(TokenizedField):
                 f"fields.{self.name}: a chat field needs a tokenizer.json, as a .model file knows no chat tokens.\n"
                 "transformers writes one with AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
             )
-        path = (
-            self.context.root / self.settings.template
-            if self.settings.template
-            else encoder.files.get("chat_template.jinja")
-        )
+        path = encoder.files.get("chat_template.jinja")
+        if self.settings.template:  # A built dataset has its own copy.
+            path = encoder.files.get(self.name + OWN_TEMPLATE) or self.context.root / self.settings.template
         try:
             source = path.read_text(encoding="utf-8-sig") if path else encoder.config.get("chat_template")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+        except FileNotFoundError:
+            raise ConfigError(f"This dataset holds no copy of {self.settings.template}.\nBuild it again.") from None
         named: dict[str, Any] = (
             {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
         )
@@ -120,6 +133,7 @@ class Chat(TokenizedField):
             np.arange(len(flags)), np.minimum(flags.lengths, 1), np.maximum(flags.lengths - 1, 0)
         ).row_sums()
         idle = np.bincount(cut.rows, encoded.supervised, len(rows)) == 0
+        idle &= self.context.filters
         idle[list(encoded.missing)] = False
         has_reply = np.array([bool(spans) for _, spans in rendered], bool)
         problem = f"{name} has nothing to supervise"

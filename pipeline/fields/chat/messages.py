@@ -65,6 +65,14 @@ def _messages(value: Any) -> list[Message]:
     return list(map(_message, turns))
 
 
+def without_replies(value: Any) -> Any:
+    """The text of a conversation's other turns."""
+    try:
+        return [message["content"] for message in _messages(value) if message["role"] != "assistant"]
+    except BadValue:  # It is refused when it is encoded.
+        return value
+
+
 def _turns_or_text(value: Any) -> Any:
     """A table's cell may spell a list of turns. Any other list in it is text that the model should see."""
     parsed = spelled_list(value) if isinstance(value, str) and value.startswith("[{") else value

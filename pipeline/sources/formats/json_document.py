@@ -159,10 +159,12 @@ def _records_under_object(cursor: _Cursor, path: list[str], wanted: Wanted, dept
 
 
 def _parse(found: list[Found], wanted: Wanted, hint: str) -> Rows:
-    good = [(line, record) for line, record in found if isinstance(record, dict)]
-    rows = rows_from_records([record for _, record in good], np.array([line for line, _ in good], np.int64), wanted)
-    rows.bad = [bad._replace(reason=bad.reason + hint) for bad in rows.bad]
-    rows.bad += [Rejection(0, line, problem) for line, problem in found if isinstance(problem, str)]
+    good = [(place, line, record) for place, (line, record) in enumerate(found) if isinstance(record, dict)]
+    places, lines = (np.array([each[column] for each in good], np.int64) for column in (0, 1))
+    rows = rows_from_records([record for _, _, record in good], lines, wanted)
+    rows.places = places[rows.places]
+    rows.bad = [bad._replace(reason=bad.reason + hint, place=int(places[bad.place])) for bad in rows.bad]
+    rows.bad += [Rejection(0, line, why, place=at) for at, (line, why) in enumerate(found) if isinstance(why, str)]
     return rows
 
 
