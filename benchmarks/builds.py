@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from itertools import product
 from statistics import median
 
 from benchmarks import equality, inputs, models
@@ -15,10 +16,12 @@ PEER_NAMES = {
     "word": "datasets + Counter",
     "char": "datasets + Counter",
     "trl": "TRL",
+    "trl_pairs": "TRL",
     "lhotse": "Lhotse",
     "datatrove": "datatrove",
 }
 CHECKS = {"datatrove": equality.same_as_datatrove, "trl": equality.same_conversations, "lhotse": equality.same_features}
+CHECKS |= {"trl_pairs": equality.same_pairs}
 TOKENIZERS_1 = os.environ.get("PREPAD_TOKENIZERS_1_PYTHON")
 
 
@@ -31,7 +34,7 @@ def text_dataset(path, model="GPT-2", field=None, more=None, **settings):
 
 def compare(dataset, peers, build=cold_build):
     """prepad runs three times, around the peers, and its median counts. A peer that takes under 12 s does too."""
-    path, text = dataset["splits"]["train"], dataset["fields"].get("text", {})
+    path, text = dataset["splits"]["train"], next(iter(dataset["fields"].values()))
     env = os.environ | ({} if text.get("max_length") else {"NO_MAX_LENGTH": "1"})
     first, built = build(dataset)
     theirs = {}
@@ -93,6 +96,19 @@ def cases():
     tags = {"tags": {"type": "tags", "of": "text"}}
     chat = {"type": "chat", "column": "messages", "max_length": 2048}
     packed = {"pack": {"length": 2048}, "max_frames": 16384}
+
+    def conversations(task, model):
+        tokenizer = {"kind": "pretrained", "name": models.with_template(model)}
+        dataset = {"splits": {"train": inputs.conversations(task)}, "batching": packed}
+        if task != "preference pairs":
+            return dataset | {"fields": {"text": chat | {"tokenizer": tokenizer}}}
+        pair = {"type": "chat", "prompt": "prompt", "tokenizer": tokenizer}
+        fields = {"chosen": pair | {"completion": "chosen"}}
+        fields["rejected"] = pair | {"completion": "rejected", "tokenizer": {"kind": "shared", "field": "chosen"}}
+        return dataset | {"fields": fields, "batching": whole["batching"]}
+
+    for task, model in product(("packed chat", "tool conversations", "preference pairs"), models.TEMPLATES):
+        found[f"{task}, {model}"] = partial(conversations, task, model), ["trl_pairs" if "pairs" in task else "trl"]
     audio = {"fields": {"audio": {"type": "audio", "column": "audio_filepath"}}, "batching": {"max_frames": 20000}}
     plain = ["tokenizers"]
     return found | {
@@ -112,10 +128,6 @@ def cases():
         "documents, BERT": (
             lambda: text_dataset(inputs.shaped("documents"), "BERT", {"type": "document"}),
             ["documents"],
-        ),
-        "chat with packing, SmolLM2": (
-            lambda: text_dataset(inputs.shaped("chat"), "SmolLM2", chat, batching=packed),
-            ["trl"],
         ),
         "log-mel features, 5 hours": (
             lambda: {"splits": {"train": inputs.speech() / "manifest.jsonl"}} | audio,

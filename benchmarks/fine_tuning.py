@@ -18,14 +18,14 @@ MODEL, BATCH_SIZE = "sentence-transformers/all-MiniLM-L6-v2", 32
 SPLITS = "train", "test"
 
 
-def banking77(max_frames, splits=SPLITS):
+def banking77(max_frames, splits=SPLITS, folder="prepad"):
     fields = {
         "text": {"type": "text", "tokenizer": {"kind": "pretrained", "name": MODEL}},
         "label": {"type": "label", "column": "category"},
     }
     splits = {split: inputs.corpus(f"banking77/{split}.csv") for split in splits}
     dataset = {"splits": splits, "fields": fields, "batching": {"max_frames": max_frames}}
-    return build({"datasets": {"data": dataset}, "results": fresh("prepad")}, quiet=True)["data"]
+    return build({"datasets": {"data": dataset}, "results": fresh(folder)}, quiet=True)["data"]
 
 
 def tokenized(tokenizer, classes):
@@ -53,12 +53,20 @@ def fine_tune(kind, train, test, tokenizer=None, **options):
     return {"steps": steps, "s": seconds, "accuracy": float((logits.argmax(1) == labels).mean())}
 
 
+def in_quarters():
+    """With as many steps again, each of four batches of different lengths."""
+    folder = banking77(142, SPLITS, "quarter")
+    shards = [ShardDataset(folder, split) for split in SPLITS]
+    return fine_tune(ShardTrainer, *shards, gradient_accumulation_steps=4)
+
+
 def trainers():
     folder, tokenizer = banking77(528), AutoTokenizer.from_pretrained(MODEL)  # as many steps as batches of 32 take
     ours = [ShardDataset(folder, split) for split in SPLITS]
     theirs = tokenized(tokenizer, ours[0].manifest.fields["label"].classes).values()
     runs = {
         "ShardTrainer": fine_tune(ShardTrainer, *ours),
+        "ShardTrainer, 4 batches a step": in_quarters(),
         "Trainer": fine_tune(Trainer, *theirs, tokenizer),
         "Trainer, grouped by length": fine_tune(Trainer, *theirs, tokenizer, train_sampling_strategy="group_by_length"),
     }

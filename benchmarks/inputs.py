@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import random
+import re
 import shutil
 import sysconfig
 from collections import Counter
@@ -180,16 +181,38 @@ def shaped(path, task):
             {"words": words, "tags": ["B-NAME" if word[0].isupper() else "O" for word in words]}
             for words in map(str.split, texts[:200_000])
         ),
-        "chat": (
-            {
-                "messages": [
-                    {"role": ("user", "assistant")[n % 2], "content": texts[at + n]} for n in range(2 + 2 * (at % 2))
-                ]
-            }
-            for at in range(0, len(texts) - 4, 3)
-        ),
     }
     write_records(path, rows[task])
+
+
+@made_once("{}.jsonl")
+def conversations(path, task):
+    """100,000 of them, with the prose's paragraphs for texts. Those with tools draw on 2,000 different ones."""
+    texts, rng = cycle(paragraphs()), random.Random(0)
+    names = [word for word, _ in Counter(re.findall("[a-z]{5,}", " ".join(paragraphs()[:20_000]))).most_common(2000)]
+
+    def turn(role):
+        return {"role": role, "content": next(texts)}
+
+    def tool(name):
+        properties = {key: {"type": "string", "description": f"The {key} to use"} for key in rng.sample(names, 2)}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+        function = {"name": f"find_{name}", "description": next(texts)[:80], "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def record(number):
+        if task == "preference pairs":
+            return {"prompt": [turn("user")], "chosen": [turn("assistant")], "rejected": [turn("assistant")]}
+        if task == "packed chat":
+            return {"messages": [turn(role) for role in ("user", "assistant") * (1 + number % 2)]}
+        own = rng.sample(tools, 1 + number % 3)
+        arguments = {key: rng.choice(names) for key in own[0]["function"]["parameters"]["properties"]}
+        call = {"type": "function", "function": {"name": own[0]["function"]["name"], "arguments": arguments}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"messages": [turn("user"), calling, turn("tool"), turn("assistant")], "tools": json.dumps(own)}
+
+    tools = list(map(tool, names))
+    write_records(path, map(record, range(100_000)))
 
 
 @made_once("speech")

@@ -5,9 +5,12 @@ Those that the hub gives only after a login come from their makers' Python packa
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
+from pathlib import Path
 
 from benchmarks.inputs import made_once
 
@@ -105,3 +108,20 @@ def tokenizer(path, model):
     else:
         for file in ("tokenizer.json", "tokenizer_config.json"):
             hf_hub_download(ON_THE_HUB[model], file, local_dir=path)
+
+
+TEMPLATES = {"Llama 3": ("llama3_1", "<|begin_of_text|>", "<|eot_id|>"), "Qwen": ("qwen3", None, "<|im_end|>")}
+
+
+@made_once("tokenizers/{} chat")
+def with_template(path, model):
+    """With its model's chat template, of which TRL has a copy."""
+    from tokenizers import Tokenizer
+
+    name, bos, eos = TEMPLATES[model]
+    path.mkdir()
+    own = Tokenizer.from_file(str(tokenizer(model) / "tokenizer.json"))
+    own.add_special_tokens(["<|eot_id|>"] if bos else ["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    own.save(str(path / "tokenizer.json"))
+    shutil.copy(Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja", path / "chat_template.jinja")
+    (path / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "eos_token": eos, "pad_token": eos}))

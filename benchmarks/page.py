@@ -10,7 +10,9 @@ from benchmarks.models import CURRENT
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-CHARTED = re.compile(r"build: (.*, 1 GB$|Llama 3|Qwen, 5|1,000|tagging|chat|log-mel)|load: (arrow|speech)|train")
+CHARTED = re.compile(
+    r"build: (.*, 1 GB$|Llama 3|Qwen, 5|1,000|tagging|packed chat|pref|log-mel)|load: (arrow|speech)|train"
+)
 
 
 def read():

@@ -154,25 +154,36 @@ def documents(path, folder, output):
     map_and_save(load(path, output), encode, output)
 
 
-def trl(path, folder, output):
-    """`SFTTrainer` prepares its dataset when it is made. It finds no assistant mask, as the template marks none."""
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-    from trl import SFTConfig, SFTTrainer
+def _tiny_model():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1))
+
+
+def _save_prepared(kind, options, path, folder, output, **more):
+    """TRL's trainers prepare their datasets when they are made."""
+    from transformers import PreTrainedTokenizerFast
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    model = LlamaForCausalLM(
-        LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    )
-    options = SFTConfig(
-        f"{output}/run", packing=True, max_length=2048, dataset_num_proc=CORES, use_cpu=True, report_to=[]
-    )
-    trainer = SFTTrainer(
-        model,
-        options,
-        train_dataset=load(path, output),
-        processing_class=PreTrainedTokenizerFast.from_pretrained(folder),
-    )
+    data, tokenizer = load(path, output), PreTrainedTokenizerFast.from_pretrained(folder)
+    trainer = kind(_tiny_model(), args=options, train_dataset=data, processing_class=tokenizer, **more)
     trainer.train_dataset.save_to_disk(f"{output}/dataset")
+
+
+def trl(path, folder, output):
+    """It finds no assistant mask, as the templates mark none."""
+    from trl import SFTConfig, SFTTrainer
+
+    quiet = {"use_cpu": True, "report_to": []}
+    options = SFTConfig(f"{output}/run", packing=True, max_length=2048, dataset_num_proc=CORES, **quiet)
+    _save_prepared(SFTTrainer, options, path, folder, output)
+
+
+def trl_pairs(path, folder, output):
+    from trl import DPOConfig, DPOTrainer
+
+    options = DPOConfig(f"{output}/run", max_length=None, dataset_num_proc=CORES, use_cpu=True, report_to=[])
+    _save_prepared(DPOTrainer, options, path, folder, output, ref_model=_tiny_model())
 
 
 def lhotse(path, _, output):

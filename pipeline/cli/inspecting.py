@@ -1,14 +1,14 @@
 """Commands that show what a dataset holds."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from pipeline.cli.options import dataset_argument, json_option, open_dataset, open_split, say, say_json, split_option
-from pipeline.errors import ConfigError, listed
+from pipeline.errors import ConfigError, listed, printable
 
 if TYPE_CHECKING:
     from pipeline.storage.manifest import Manifest
@@ -96,7 +96,7 @@ def show(
 ) -> None:
     """Show a batch or an example as the model gets it.
 
-    Supervised tokens stand between ⟦ and ⟧, and each segment of a packed row starts with its own line.
+    Supervised tokens are green and stand between ⟦ and ⟧, and each segment of a packed row starts with its own line.
     """
     import numpy as np
 
@@ -148,11 +148,22 @@ def show(
             }
         )
     if as_json:
+        for example in (example for entry in shown for example in entry["examples"]):
+            example["lines"] = list(map(str, example["lines"]))
         return say_json(shown)
     for entry in shown:
         say([f"{stored.name}, batch {entry['batch']}{' (as filler)' * entry['is_filler']}: {entry['size']:,} examples"])
         say([", ".join(f"{key} {shape}" for key, shape in entry["shapes"].items())])
-        say(line for example in entry["examples"] for line in ("", *format_example(example, 10**9 if full else 600)))
+        for example in entry["examples"]:
+            click.echo()
+            for passage in format_example(example, 10**9 if full else 600):
+                click.echo("".join(starmap(_coloured, passage.stretches)))
+
+
+def _coloured(text: str, has_loss: bool) -> str:
+    """click drops the colour where the output is no terminal."""
+    text = printable(text, one_line=True)
+    return click.style(f"⟦{text}⟧", fg="green") if has_loss else text
 
 
 @click.command()

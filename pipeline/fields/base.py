@@ -1,5 +1,6 @@
 """What every field type implements."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,10 +46,26 @@ class Encoded:
     classes: list[str] | None = None  # what this block's class numbers stand for
     implied_classes: list[int] = field(default_factory=list)  # for each class, one that exists if it does
     tail: tuple[int, ...] | None = None  # where the data decides it
-    words: Any = None  # a `Words`, for the tags of this field
+    shared: Any = None  # for the fields that are encoded after it, such as the words of a text for its tags
+    counts: dict[str, Counter[int]] = field(default_factory=dict)  # by row, for each line of the build's summary
 
     def reject(self, row: int, reason: str) -> None:
         self.bad.setdefault(int(row), reason)
+
+    def count(self, what: str, row: int, number: int = 1) -> None:
+        """The summary prints the total over the kept rows, followed by `what`."""
+        if number:
+            self.counts.setdefault(what, Counter())[row] += number
+
+    def take_over(self, items: "Encoded", rows: np.ndarray, row_count: int, *, has_windows: bool) -> None:
+        """For a field that encodes one or more items of each row. `rows` gives the row of each."""
+        self.arrays, self.axes, self.supervised, self.tail = items.arrays, items.axes, items.supervised, items.tail
+        self.windows = (rows if items.windows is None else rows[items.windows]) if has_windows else None
+        for own, theirs in ((self.bad, items.bad), (self.left_out, items.left_out)):
+            for item, reason in theirs.items():
+                own.setdefault(int(rows[item]), reason)
+        self.empty = None if items.empty is None else np.bincount(rows, ~items.empty, row_count) == 0
+        self.truncated = None if items.truncated is None else np.bincount(rows, items.truncated, row_count) > 0
 
     def leave_out(self, rows: Any, reason: str | Callable[[int], str]) -> None:
         """`rows` is a mask."""
@@ -63,11 +80,20 @@ class Learned(NamedTuple):
     sums: np.ndarray | None  # of what `Field.sums` gave
 
 
+class Passage(NamedTuple):
+    """A line of text in stretches, each with whether it carries loss."""
+
+    stretches: list[tuple[str, bool]]
+
+    def __str__(self) -> str:
+        return "".join(f"⟦{text}⟧" if has_loss else text for text, has_loss in self.stretches)
+
+
 class Shown(NamedTuple):
     """One field of one example, for `prepad show` and the report."""
 
     data: dict[str, Any]  # for --json
-    lines: list[str]
+    lines: Sequence[str | Passage]
 
 
 class Example(NamedTuple):

@@ -38,6 +38,7 @@ TYPES = {
     "audio": "audio.Audio",
     "array": "array.Array",
     "chat": "chat.Chat",
+    "tokens": "tokens.Tokens",
     "string": "string.String",
 }
 _NAMES_OF_TARGETS = ("target", "tgt", "output", "answer", "response", "summary")
@@ -82,6 +83,7 @@ class Examples:
     classes: dict[str, list[str]]
     tails: dict[str, tuple[int, ...]]
     sums: dict[str, np.ndarray]
+    counts: Counter[str]  # for the summary
 
 
 class Fields(dict[str, Field]):
@@ -112,7 +114,9 @@ class Fields(dict[str, Field]):
             settings = {key: value for key, value in given.items() if key != "type"}
             self[name] = kind(name, parse(settings, kind.Settings, f"fields.{name}"), context)
         self.sequences = {name: field for name, field in self.items() if isinstance(field, SequenceField)}
-        self.tokenized = {name: field for name, field in self.items() if isinstance(field, TokenizedField)}
+        self.tokenized = {
+            name: field for name, field in self.items() if isinstance(field, TokenizedField) and field.has_tokenizer
+        }
 
     def checked(self, taken: Collection[str] = ()) -> Dataset:
         """The dataset, spelled out. The result is its own checked form. `taken` are the fields that `like` has."""
@@ -140,14 +144,17 @@ class Fields(dict[str, Field]):
         if learns and len(dataset.splits) > 1 and "train" not in dataset.splits:
             yield "splits", "vocabularies, classes and holdouts come from the split named `train`. Give one that name."
         if all(field.settings.optional for field in sequences):
-            yield "fields", "give at least one text, document, chat, audio or array field that is not optional."
-        if sum(field.settings.overflow == "window" for field in sequences) > 1:
-            yield "fields", "only one field may have overflow: window."
+            yield "fields", "give at least one text, document, chat, tokens, audio or array field that is not optional."
+        if sum(field.makes_windows for field in sequences) > 1:
+            yield "fields", "only one field may have overflow: window or train_on: each."
         yield from (
             (f"batching{path}", problem) for path, problem in batching_problems(dataset.batching, len(sequences))
         )
         if dataset.batching.pack and (len(sequences) > 1 or not all(field.can_be_packed for field in self.values())):
-            yield "batching.pack", "packing needs exactly one field, beside strings: chat, or text that is not a pair."
+            yield (
+                "batching.pack",
+                "packing needs exactly one field, beside strings: chat, tokens, or text that is not a pair.",
+            )
 
     def _key_problems(self) -> Iterator[Problem]:
         rename, layout = self._dataset.rename, _joined([field.outputs() for field in self.values()])
@@ -284,6 +291,13 @@ class Fields(dict[str, Field]):
             classes=classes,
             tails=tails,
             sums={name: own for name, own in sums.items() if own is not None},
+            counts=Counter(
+                {
+                    f"{name}: {what}": sum(number for row, number in by_row.items() if kept[row])
+                    for name, encoded in done.items()
+                    for what, by_row in encoded.counts.items()
+                }
+            ),
         )
 
     def _leave_out_empty_rows(self, done: dict[str, Encoded]) -> None:

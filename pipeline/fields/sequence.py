@@ -25,7 +25,7 @@ class Cut:
     lengths: np.ndarray
 
     def apply(self, ragged: Ragged) -> Ragged:
-        if np.array_equal(self.lengths, ragged.lengths):
+        if np.array_equal(self.lengths, ragged.lengths) and not self.starts.any():
             return ragged
         return ragged.mostly_whole_slices(self.rows, self.starts, self.lengths)
 
@@ -113,6 +113,15 @@ class SequenceField(Field):
     @property
     def _keeps_long_rows(self) -> bool:
         return self.settings.overflow == "drop" and not self.context.filters
+
+    @property
+    def truncates(self) -> bool:
+        return self._keeps_long_rows or self.settings.overflow in (None, "truncate")
+
+    @property
+    def makes_windows(self) -> bool:
+        """Whether a row may become several examples."""
+        return self.settings.overflow == "window"
 
     def longest_for_model(self) -> int | None:
         """The longest row that a model is known to take."""

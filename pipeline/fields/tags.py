@@ -45,7 +45,7 @@ class Tags(ClassField):
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         text = done[self.settings.of]
-        words: Words = text.words
+        words: Words = text.shared
         encoded = Encoded(windows=text.windows)
         tags = self._by_word(rows, words.counts, encoded)[words.numbers]
         if self.settings.align == "words":

@@ -94,7 +94,7 @@ class Text(ProseField):
 
     def resolved(self) -> Any:
         settings, pack = super().resolved(), self.context.dataset.batching.pack
-        return replace(settings, labels="causal", eos=settings.eos or pack.mode == "concat") if pack else settings
+        return replace(settings, labels="causal", eos=settings.eos is not False) if pack else settings
 
     @cached_property
     def _specials(self) -> SpecialTokens:
@@ -188,7 +188,7 @@ class Text(ProseField):
         pieces = tokenize_words(self, words, groups)
         content = pieces.merged(groups)
         cut = self.fit(content, encoded, reserved, pieces.offsets)
-        encoded.words = located = locate_words(pieces, groups, cut, len(before))
+        encoded.shared = located = locate_words(pieces, groups, cut, len(before))
         encoded.arrays |= {f"{self.name}_word_starts": located.starts, f"{self.name}_word_ends": located.ends}
         encoded.axes[f"{self.name}.words"] = located.starts.lengths
         return join_rows(before, cut.apply(content), after)

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from pipeline.config.settings import Problem, doc
 from pipeline.errors import ConfigError
-from pipeline.fields.base import Context, Example, Shown
-from pipeline.fields.sequence import SequenceField
+from pipeline.fields.base import Context, Encoded, Example, Passage, Shown
+from pipeline.fields.sequence import Cut, SequenceField
 from pipeline.ragged import Ragged, join_rows, narrowest_integer
 from pipeline.sources.rows import Rows
-from pipeline.storage.layout import BLANK, BOS, EOS, FITTED, IGNORED, PAD, UNK, Layout, Vocabulary
+from pipeline.storage.layout import BLANK, BOS, EOS, FITTED, IGNORED, PAD, UNK, ArraySpec, Layout, Targets, Vocabulary
 from pipeline.tokenization.encoder import Encoder, Tally
 from pipeline.tokenization.normalizing import normalized
 from pipeline.tokenization.pretrained import MODEL
@@ -41,6 +41,10 @@ class TokenizedField(SequenceField):
         self.holds_the_gil |= isinstance(settings.tokenizer, Jieba)
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self.settings.tokenizer is not None
+
+    @property
     def tokenizer(self) -> Fitted | Pretrained:
         owner: Any = self.context.fields[self.owner]
         settings: Fitted | Pretrained = owner.settings.tokenizer
@@ -52,10 +56,11 @@ class TokenizedField(SequenceField):
 
     def check(self) -> Iterator[Problem]:
         def has_a_tokenizer(other: Any) -> bool:
-            return isinstance(other, TokenizedField) and not isinstance(other.settings.tokenizer, Shared)
+            return isinstance(other, TokenizedField) and not isinstance(other.settings.tokenizer, Shared | None)
 
         settings, pack = self.settings, self.context.dataset.batching.pack
-        yield from self.check_reference(".tokenizer.field", self.owner, "a field with a tokenizer", has_a_tokenizer)
+        if self.has_tokenizer:
+            yield from self.check_reference(".tokenizer.field", self.owner, "a field with a tokenizer", has_a_tokenizer)
         yield from super().check()
         if not isinstance(settings.pad_value or 0, int):
             yield ".pad_value", "token ids are padded with an integer."
@@ -81,6 +86,29 @@ class TokenizedField(SequenceField):
 
     def outputs(self) -> Layout:
         return self.sequence(f"{self.name}_ids", "int32")
+
+    def with_loss_mask(self, layout: Layout) -> Layout:
+        """With causal labels on the tokens that `fit_with_loss_mask` flags."""
+        flags = ArraySpec(f"{self.name}_supervised", self.name, "uint8", None, axes=(self.name,))
+        return replace(layout, arrays=[*layout.arrays, flags], targets=Targets(self.name, "causal", flags.key))
+
+    def fit_with_loss_mask(self, ids: Ragged, flags: Ragged, encoded: Encoded, why_idle: str) -> None:
+        """Store both arrays, within the length settings. Rows and windows with nothing to supervise are left out."""
+        cut = self.fit(ids, encoded)
+        firsts = np.minimum(cut.lengths, 1)  # An example's first token has nothing before it to be predicted from.
+        counts = flags.slices(cut.rows, cut.starts + firsts, cut.lengths - firsts).row_sums()
+        is_idle = np.bincount(cut.rows, counts, len(ids)) == 0
+        if encoded.windows is not None and self.context.filters:
+            kept = (counts > 0) | is_idle[cut.rows]
+            cut, counts = Cut(cut.rows[kept], cut.starts[kept], cut.lengths[kept]), counts[kept]
+            encoded.windows, encoded.axes[self.name] = cut.rows, cut.lengths
+        if self.context.filters and is_idle.any():
+            is_idle[list(encoded.missing)] = False
+            problem, is_cut = f"{self.name} has nothing to supervise", flags.row_sums() > 0
+            encoded.leave_out(is_idle & is_cut, f"{problem}: the prompt fills max_length {self.settings.max_length}")
+            encoded.leave_out(is_idle, f"{problem}: {why_idle}")
+        encoded.supervised = counts
+        encoded.arrays = {f"{self.name}_ids": cut.apply(ids), f"{self.name}_supervised": cut.apply(flags)}
 
     def prepared_outputs(self) -> Layout:
         layout, dtype = self.outputs(), narrowest_integer(0, self.vocabulary.size - 1)
@@ -144,24 +172,36 @@ class TokenizedField(SequenceField):
     def show(self, example: Example) -> Shown:
         mask, data, heading = self.shown_mask(example)
         data |= self.spelled(example, example.arrays[f"{self.name}_ids"][mask])
+        text: list[str | Passage] = [f"{heading} {data['text']}"]
         for targets in example.layout.all_targets:
             if (targets.field, targets.kind) == (self.name, "causal"):
                 data["supervised"] = (example.arrays[f"{targets.prefix}labels"] != IGNORED)[mask].tolist()
                 runs = groupby(zip(data["ids"], data["supervised"], strict=True), key=lambda pair: pair[1])
-                decode = example.reference_for(self.name).decode
-                texts = ((decode([token for token, _ in run]), counts) for counts, run in runs)
-                data["text"] = "".join(f"⟦{text}⟧" if counts else text for text, counts in texts)
+                passage = Passage([(self.decoded(example, [token for token, _ in run]), has) for has, run in runs])
+                data["text"], text = str(passage), [heading, *_lines_of(passage)]
         lines = [
-            f"{heading} {data['text']}",
+            *text,
             f"  tokens: {' '.join(data['tokens'])}",
             f"  ids:    {' '.join(map(str, data['ids']))}",
             f"  mask:   {' '.join(f'{flag}x{len(list(run))}' for flag, run in groupby(data['mask']))}",
         ]
         return Shown(data, lines)
 
+    def decoded(self, example: Example, ids: list[int]) -> str:
+        return str(example.reference_for(self.name).decode(ids))
+
     def spelled(self, example: Example, ids: np.ndarray) -> dict[str, Any]:
         reference, numbers = example.reference_for(self.name), ids.tolist()
         return {"ids": numbers, "tokens": reference.spell(numbers), "text": reference.decode(numbers)}
+
+
+def _lines_of(passage: Passage) -> list[Passage]:
+    lines = [[("  │ ", False)]]
+    for text, has_loss in passage.stretches:
+        first, *others = text.split("\n")
+        lines[-1].append((first, has_loss))
+        lines += [[("  │ ", False), (other, has_loss)] for other in others]
+    return [Passage([stretch for stretch in line if stretch[0]]) for line in lines]
 
 
 class ProseField(TokenizedField):
@@ -169,7 +209,9 @@ class ProseField(TokenizedField):
 
     class Settings(TokenizedField.Settings, frozen=True, kw_only=True):
         bos: Annotated[bool, doc("Start with the bos token, unless the tokenizer adds it itself.")] = False
-        eos: Annotated[bool, doc("End with the eos token, unless the tokenizer adds it itself.")] = False
+        eos: Annotated[
+            bool | None, doc("End with the eos token, unless the tokenizer adds it itself. Default: if packed.")
+        ] = None
         lowercase: Annotated[bool, doc("Lowercase before tokenizing.")] = False
         normalize: Annotated[Literal["NFC", "NFKC", "NFD", "NFKD"] | None, doc("Unicode normal form.")] = None
 
@@ -195,7 +237,7 @@ class ProseField(TokenizedField):
             lowercase=own.lowercase,
             form=own.normalize,
             bos=own.bos,
-            eos=own.eos,
+            eos=bool(own.eos),
             limit=limit,
         )
         return {MODEL: whole, FITTED: files[MODEL]}
@@ -212,6 +254,8 @@ class ProseField(TokenizedField):
         for role, wanted, token in (("bos", settings.bos, vocabulary.bos_id), ("eos", settings.eos, vocabulary.eos_id)):
             if not wanted:
                 continue
+            if token is None and role == "eos" and ids[-1] and self.context.dataset.batching.pack:
+                continue  # A token of its own, such as [SEP], ends each text.
             if token is None:
                 raise ConfigError(f"fields.{self.name}.{role}: this tokenizer names no {role} token.")
             if role == "bos" and ids[0][:1] != [token]:

@@ -78,6 +78,8 @@ def class_name(value: Any) -> str:
 
 
 def words_or_text(value: Any) -> str:
+    if isinstance(value, list) and value and all(type(item) is int for item in value):
+        raise BadValue(f"should hold text, but holds {quoted(value)}.\nFor token ids, use type: tokens.")
     return " ".join(map(scalar_text, value)) if isinstance(value, list) else scalar_text(value)
 
 

@@ -40,8 +40,10 @@ def summary(folder: Path | str, manifest: Manifest) -> str:
         counts = (split.rows_read, split.rows_kept, split.rows_left_out, split.rows_truncated, split.batches)
         padding = " / ".join(f"{field.padding:.2%}" for field in split.statistics.values())
         table.append([name, *(f"{count:,}" for count in counts), padding, format_size(stored_bytes(split))])
+        if split.supervised is not None:
+            notes.append(f"{name}: {split.supervised:,} tokens are supervised, {split.supervised_share:.1%} of all.")
         if split.examples > split.rows_kept:
-            notes.append(f"{name}: long rows were cut into windows, giving {split.examples:,} examples.")
+            notes.append(f"{name}: rows were cut into windows, giving {split.examples:,} examples.")
         if split.rows_cut:
             notes.append(
                 f"{name}: {split.rows_cut:,} rows are longer than pack.length, and go on in further packed rows."

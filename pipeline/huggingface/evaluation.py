@@ -36,7 +36,9 @@ def with_values_only(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_filler_rows(inputs: dict[str, Any], is_real: Tensor) -> dict[str, Any]:
-    return inputs if is_real.all() else {k: v[is_real] if isinstance(v, Tensor) else v for k, v in inputs.items()}
+    if is_real.all() or "completion_mask" in inputs:  # Pairs come without them.
+        return inputs
+    return {key: value[is_real] if isinstance(value, Tensor) else value for key, value in inputs.items()}
 
 
 class Evaluation:

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, get_last_checkpoint
 
-from pipeline.errors import DatasetError
+from pipeline.errors import ConfigError, DatasetError
 from pipeline.huggingface.evaluation import Evaluation, label_count, with_values_only, without_filler_rows
+from pipeline.huggingface.preferences import preference_inputs
 from pipeline.loading.batch import Batch
 from pipeline.loading.dataset import ShardDataset
 
@@ -58,6 +59,8 @@ class ShardTrainerMixin(_Base):
         if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
             from datasets import Dataset  # TRL takes nothing else, and would tokenize it.
 
+            if shards and getattr(given.arguments.get("args"), "precompute_ref_log_probs", False):
+                raise ConfigError("Shards have no place for precomputed log-probabilities.\nLeave that option off.")
             given.arguments |= dict.fromkeys(shards, Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]}))
             with _replaced(self, _prepare_dataset=lambda dataset, *_, **__: dataset):
                 super().__init__(*given.args, **given.kwargs)
@@ -69,8 +72,14 @@ class ShardTrainerMixin(_Base):
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         return dataset if _holds_shards(dataset) else super()._prepare_dataset(dataset, *arguments, **options)
 
+    @property
+    def _takes_pairs(self) -> bool:
+        return any(kind.__name__ == "DPOTrainer" for kind in type(self).__mro__)
+
     def model_inputs(self, batch: Batch, *, keep_packed: bool = True) -> dict[str, Any]:
         """What the model and `compute_loss` get. Override it to pass further keys of the batch."""
+        if self._takes_pairs:
+            return preference_inputs(batch)
         return batch.arguments_for(self.model, keep_packed=keep_packed, **self._fields)
 
     def _for_this_rank(self, dataset: ShardDataset, **changes: Any) -> ShardDataset:
@@ -90,7 +99,7 @@ class ShardTrainerMixin(_Base):
         self._training = self._training_shards() if isinstance(self.train_dataset, ShardDataset) else None
         if self._training is None:
             return super().get_train_dataloader()
-        return DataLoader(range(self._training.batches_a_rank), generator=torch.Generator())
+        return DataLoader(range(self._training.batches_a_rank), generator=torch.Generator())  # type: ignore[arg-type]
 
     def num_examples(self, dataloader: Any) -> int:
         shards = dataloader.shards if isinstance(dataloader, Evaluation) else None
@@ -99,6 +108,8 @@ class ShardTrainerMixin(_Base):
 
     @property
     def _divides_its_own_loss(self) -> bool:
+        if self._takes_pairs:  # Its loss is a mean over pairs, whatever count it is given.
+            return False
         return bool(self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", False))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:

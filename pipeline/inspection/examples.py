@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from pipeline.config import Dataset
-from pipeline.fields.base import Example
+from pipeline.fields.base import Example, Passage
 from pipeline.fields.collection import Fields, has_own_types
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.sources.inputs import Digests
@@ -65,11 +65,20 @@ def _fields_that_may_run(stored: StoredSplit) -> Fields:
     )
 
 
-def format_example(example: dict[str, Any], limit: int) -> Iterator[str]:
+def format_example(example: dict[str, Any], limit: int) -> Iterator[Passage]:
     """Lines of text. They hold users' data as it is, so each must be escaped for where it goes."""
     where = "filler" if example["row"] < 0 else f"row {example['row']}, {example['file']}:{example['line']}"
     border = f", packed row {example['position']}, segment {example['segment']}" if "segment" in example else ""
-    yield f"── {where}{border}"
     source = [] if example.get("source") is None else [f"source: {example['source']}"]
-    for line in (*source, *example["lines"]):
-        yield line if len(line) <= limit else f"{line[:limit]} ... ({len(line) - limit:,} more characters)"
+    lines = [f"── {where}{border}", *source, *example["lines"]]
+    if len(lines) > (most := limit // 10):
+        lines[most // 2 : -most // 2] = [f"  ... ({len(lines) - most:,} more lines)"]
+    return (_shortened(line if isinstance(line, Passage) else Passage([(line, False)]), limit) for line in lines)
+
+
+def _shortened(line: Passage, limit: int) -> Passage:
+    stretches, room = [], limit
+    for text, has_loss in line.stretches:
+        stretches += [(text[:room], has_loss)] if room > 0 else []
+        room -= len(text)
+    return Passage([*stretches, (f" ... ({-room:,} more characters)", False)] if room < 0 else stretches)

@@ -48,6 +48,8 @@ def _section(stored: StoredSplit) -> dict[str, Any]:
         "batch shapes": f"{split.shapes:,}",
         "size": format_size(stored_bytes(split)),
     }
+    if split.supervised is not None:
+        figures["supervised tokens"] = f"{split.supervised:,} ({split.supervised_share:.1%})"
     figures |= {f"{name}: padding": f"{each.padding:.2%}" for name, each in split.statistics.items()}
     figures |= {f"{name}: unk": f"{unk / max(real[name][seen].sum(), 1):.2%}" for name, unk in audit.unknown.items()}
     classes = [

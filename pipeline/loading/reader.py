@@ -144,7 +144,7 @@ class SplitReader:
         """An entry for each record that was read, in the files' order: its output, or None if it was left out.
 
         `rows` is `batch.row` of a whole epoch, joined or as a list by batch, and `outputs` is laid out alike. Under
-        `overflow: window`, an entry is the list of the outputs of the record's windows.
+        `overflow: window` or `train_on: each`, an entry is the list of the outputs of the record's windows.
         """
         return in_source_order(self._stored, rows, outputs)
 

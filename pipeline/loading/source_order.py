@@ -21,6 +21,7 @@ def in_source_order(stored: StoredSplit, rows: Any, outputs: Any) -> list[Any]:
         )
     numbers = record_numbers(stored).tolist()
     has_windows = any(field.get("overflow") == "window" for field in stored.manifest.config["fields"].values())
+    has_windows |= len(served) > split.rows_kept
     entries: list[Any] = [None] * split.rows_read
     for example in served:
         record, output = numbers[example], by_example[example]

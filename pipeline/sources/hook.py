@@ -51,7 +51,7 @@ class Hook:
         bad = rows.bad + rows.rejections({bad.line: f"after {self.name}, {bad.reason}" for bad in picked.bad})
         dropped = {row: "the transform filtered it out" for row in range(len(rows)) if row not in kept}
         origins = rows.lines[picked.lines], bad, rows.sources[picked.lines], rows.places[picked.lines]
-        return Rows(picked.columns, *origins), rows.rejections(dropped)
+        return Rows(picked.columns, *origins, rows.has_filled_keys), rows.rejections(dropped)
 
     def _traced(self, returned: list[Any], count: int) -> dict[int, dict[str, Any]]:
         kept: dict[int, dict[str, Any]] = {}

@@ -46,6 +46,7 @@ class Rows:
     bad: list[Rejection] = field(default_factory=list)
     sources: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     places: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # They order the records of one line.
+    has_filled_keys: bool = False  # Whether each object has the keys of all others, with null, as in Parquet.
 
     def __post_init__(self) -> None:
         self.places = self.places if len(self.places) else np.arange(len(self))
@@ -81,7 +82,7 @@ class Rows:
             for name, column in self.columns.items()
         }
         sources = self.sources[rows] if len(self.sources) else self.sources
-        return Rows(columns, self.lines[rows], self.bad, sources, self.places[rows])
+        return Rows(columns, self.lines[rows], self.bad, sources, self.places[rows], self.has_filled_keys)
 
     def without(self, rows: Iterable[int]) -> "Rows":
         dropped = list(rows)
@@ -110,6 +111,7 @@ class Rows:
             [bad._replace(place=first + bad.place) for block, first in firsts for bad in block.bad],
             np.concatenate([block.sources for block in blocks]),
             np.concatenate([first + block.places for block, first in firsts]),
+            any(block.has_filled_keys for block in blocks),
         )
 
 

@@ -22,7 +22,7 @@ _SEGMENTS_AT_ONCE = 20_000
 
 
 class Plans(SplitStage):
-    name = "plans"
+    name, version = "plans", 2
 
     def tasks(self) -> Iterator[Task]:
         sequences, batching = self.workspace.fields.sequences.values(), self.dataset.batching
@@ -80,6 +80,7 @@ class Plans(SplitStage):
             rows_truncated=info.rows_truncated,
             rows_cut=int((shapes.table("shape_info") > pack.length).sum()) if pack and pack.mode == "best_fit" else 0,
             examples=int(totals[:, 0].sum()),
+            supervised=int(totals[:, 1].sum()) if layout.targets else None,
             batches=len(plan),
             shapes=plan.distinct_shapes(),
             statistics=planned.statistics,

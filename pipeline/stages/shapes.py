@@ -1,5 +1,6 @@
 """`shapes`: join a split's parts into tables of each example's lengths and origin, and number the classes."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate, chain
@@ -160,7 +161,7 @@ class Shapes(SplitStage):
             rows_read=sum(info.rows_read for info in infos),
             rows_kept=rows_kept,
             rows_truncated=sum(info.rows_truncated for info in infos),
-            notes=sorted({note for info in infos for note in info.notes}),
+            notes=[*sorted({note for info in infos for note in info.notes}), *_counted(task.split, infos)],
         )
         strings = [name for field in layout.strings for name in self._join_strings(task, field, folders)]
         self.seal(task, tables, all_rejects, summary, strings)
@@ -228,6 +229,12 @@ class Shapes(SplitStage):
             except InputError as error:
                 raise InputError(f"{self.graph.name}: {error}") from None
         return fields, tails
+
+
+def _counted(split: str, infos: list[TokensInfo]) -> Iterator[str]:
+    for subject, count in sorted(sum((Counter(info.counts) for info in infos), Counter()).items()):
+        field, what = subject.split(": ", 1)
+        yield f"{split}, {field}: {count:,} {what}"
 
 
 def _token_part(folder: str, info: TokensInfo, fields: dict[str, FieldInfo]) -> TokenPart:

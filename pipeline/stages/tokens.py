@@ -1,5 +1,6 @@
 """`tokens`: read one part of a split, and store its examples unpadded."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,6 +39,7 @@ class TokensInfo(msgspec.Struct):
     ranges: dict[str, tuple[int, int]] = {}  # of each integer array
     sums: dict[str, Any] = {}
     notes: list[str] = []
+    counts: dict[str, int] = {}  # by a field's name and what the summary says of them
 
 
 def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ...]]) -> None:
@@ -48,7 +50,7 @@ def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ..
 
 
 class Tokens(ReadingStage):
-    name, version = "tokens", 5
+    name, version = "tokens", 6
 
     def tasks(self) -> Iterator[Task]:
         fields, digests_of = self.workspace.fields, self.workspace.digests_of
@@ -126,6 +128,7 @@ class _PartWriter:
         info.rows_truncated += examples.rows_truncated
         info.present = sorted({*info.present, *examples.present})
         merge_tails(info.tails, examples.tails)
+        info.counts = dict(examples.counts + Counter(info.counts))
         for name, sums in examples.sums.items():
             info.sums[name] = (sums + np.array(info.sums.get(name, 0))).tolist()
 

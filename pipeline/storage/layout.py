@@ -168,4 +168,5 @@ class Vocabulary(Record, Struct, frozen=True):
     def files_to_run(self) -> dict[str, StoredFile]:
         """The bare tokenizer and its configs, by their standard names."""
         configs = (file for file in self.files[1:] if file not in (self.bare_file, *self.templates))
-        return {PurePath(self.files[0].path).name: self.bare_file} | {PurePath(f.path).name: f for f in configs}
+        model = PurePath(self.files[0].path)
+        return {model.name: self.bare_file} | {str(PurePath(f.path).relative_to(model.parent)): f for f in configs}

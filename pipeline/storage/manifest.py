@@ -61,6 +61,7 @@ class Split(Record, Struct, kw_only=True):
     rows_truncated: int
     rows_cut: int = 0  # by best_fit packing, for being longer than a packed row
     examples: int  # more than `rows_kept` where rows were cut into windows
+    supervised: int | None = None  # the tokens that carry loss, where fields have labels
     batches: int
     shapes: int  # distinct ones
     statistics: dict[str, SequenceStatistics]
@@ -73,6 +74,13 @@ class Split(Record, Struct, kw_only=True):
     shards: list[StoredFile] = []  # empty under `lazy: process`, which has `parts` instead
     parts: list[TokenPart] = []
     first_use: str | None = None  # where shards are kept that are written on first use
+
+    @property
+    def supervised_share(self) -> float:
+        """Of the tokens of the fields that have labels."""
+        return (self.supervised or 0) / max(
+            sum(self.statistics[each.field].tokens for each in self.layout.all_targets), 1
+        )
 
 
 class Manifest(Record, Struct, kw_only=True):

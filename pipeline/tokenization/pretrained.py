@@ -12,7 +12,8 @@ from pipeline.tokenization.settings import Pretrained
 MODEL = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"
 CONFIG = "tokenizer_config.json"
-COMPANIONS = (CONFIG, "special_tokens_map.json", "chat_template.jinja", "added_tokens.json")
+TEMPLATE, TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+COMPANIONS = (CONFIG, "special_tokens_map.json", TEMPLATE, TOOL_TEMPLATE, "added_tokens.json")
 TO_CONVERT = "to convert: "  # before the name of each file from which transformers is to make a tokenizer.json
 _PLAIN_SENTENCEPIECE = (SENTENCEPIECE, "spiece.model")
 # Models use these with ids or rules of their own, which only their class in transformers knows.

@@ -16,7 +16,7 @@ from transformers import (
     Seq2SeqTrainingArguments,
     TrainingArguments,
 )
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pipeline import PrepadError, ShardDataset
 from pipeline.huggingface import ShardSeq2SeqTrainer, ShardTrainer, ShardTrainerMixin
@@ -47,6 +47,10 @@ class ShardSFTTrainer(ShardTrainerMixin, SFTTrainer):
     pass
 
 
+class ShardDPOTrainer(ShardTrainerMixin, DPOTrainer):
+    pass
+
+
 def model_for(task):
     if task in ("causal", "packed"):
         return tiny("llama")
@@ -63,6 +67,17 @@ def build(project, task):
         label = {"classes": torch.tensor([record["y"]]), "scores": torch.tensor([record["score"]])}.get(task, ids)
         examples.append(({"input_ids": ids, "labels": label}, max(label.numel() - 1, 1)))
     return examples
+
+
+def saved_chat_tokenizer():
+    """TRL supervises all that follows the prompt, so this template ends a reply with its stop token."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+    )
+    tokenizer.save_pretrained("tokenizer")
+    return tokenizer
 
 
 def mean_loss(model, examples):
@@ -160,13 +175,7 @@ def test_the_sft_trainer_has_the_loss_of_trl_s_own_preparation(project, hub, bat
         {"prompt": [{"role": "user", "content": question}], "completion": [{"role": "assistant", "content": answer}]}
         for question, answer in zip(texts[::2], texts[1::2], strict=True)
     ]
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    # TRL supervises all that follows the prompt, so this template ends a reply with its stop token.
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
-    )
-    tokenizer.save_pretrained("tokenizer")
+    tokenizer = saved_chat_tokenizer()
     chat = {"type": "chat", "column": "messages", "tokenizer": pretrained("tokenizer")}
     project.write("a.jsonl", [{"messages": each["prompt"] + each["completion"]} for each in records])
     project.build("a.jsonl", {"chat": chat}, batching=batching)
@@ -180,6 +189,25 @@ def test_the_sft_trainer_has_the_loss_of_trl_s_own_preparation(project, hub, bat
         trainer = kind(model, arguments, train_dataset=data, eval_dataset=data, processing_class=tokenizer)
         results.append((trainer.train().training_loss, trainer.evaluate()["eval_loss"], dict(model.named_parameters())))
     assert len(shards) > 1
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_dpo_step_has_the_loss_of_trl_s_own_preparation(project, hub):
+    texts, roles = iter(sentences(21, longest=9)), {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    records = [{key: [{"role": role, "content": next(texts)}] for key, role in roles.items()} for _ in range(7)]
+    tokenizer, chat = saved_chat_tokenizer(), {"type": "chat", "prompt": "prompt", "tokenizer": pretrained("tokenizer")}
+    fields = {side: chat | {"completion": side} for side in ("chosen", "rejected")}
+    project.build(project.write("a.jsonl", records), fields, batching={"max_frames": 160, "max_shapes": 2})
+    shards, results = ShardDataset(project.dataset), []
+    for kind, data, batches in (
+        (DPOTrainer, datasets.Dataset.from_list(records), 1),
+        (ShardDPOTrainer, shards, len(shards)),
+    ):
+        model, reference = (tiny("llama", vocab_size=len(tokenizer), initializer_range=size) for size in (0.05, 0.1))
+        arguments = DPOConfig(gradient_accumulation_steps=batches, bf16=False, **ONE_PLAIN_STEP, **QUIET)
+        trainer = kind(model, reference, arguments, train_dataset=data, eval_dataset=data, processing_class=tokenizer)
+        results.append((trainer.evaluate()["eval_loss"], trainer.train().training_loss, dict(model.named_parameters())))
+    assert len(shards) > 1 and abs(results[0][0] - np.log(2)) > 1e-3
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

@@ -1,63 +1,115 @@
-"""`chat`: a conversation in its model's template, with loss on the assistant's tokens."""
+"""`chat`: a conversation in its model's template, with loss on what the model has to generate."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 
 from pipeline.config.settings import Problem, doc
 from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded
-from pipeline.fields.chat.messages import conversation_of, without_replies
-from pipeline.fields.chat.template import ChatTemplate, Span
+from pipeline.fields.chat.conversation import (
+    FRAME,
+    REASONING,
+    Columns,
+    Conversation,
+    conversation_of,
+    without_nulls,
+    without_replies,
+)
+from pipeline.fields.chat.cutting import opening_tokens, prompt_excess, without_start
+from pipeline.fields.chat.supervision import supervised_tokens
+from pipeline.fields.chat.template import Rendered
+from pipeline.fields.chat.template_files import Templates
 from pipeline.fields.tokenized import TokenizedField
 from pipeline.fields.values import SURROGATE, BadValue, is_missing, note_missing
 from pipeline.ragged import Ragged, to_strings, utf8_of
 from pipeline.sources.rows import Rows, as_list
-from pipeline.storage.layout import OWN_TEMPLATE, ArraySpec, Layout, Targets
-from pipeline.tokenization.examination import read_bpe
+from pipeline.storage.layout import OWN_TEMPLATE, Layout
 from pipeline.tokenization.settings import Pretrained
-from pipeline.tokenization.spec import content_of
+
+_NOTHING = Rendered("", [])
+_LOST_REASONING = "earlier replies have reasoning that the chat template drops. To train on it too, set train_on: each."
+_FRAMED_REASONING = "conversations have reasoning that the chat template has no place for. It is in <think> tags."
+
+
+@dataclass
+class _Whole:
+    """A block's conversations before any cut. Under `train_on: each`, a row has several."""
+
+    encoded: Encoded
+    rows: np.ndarray  # of each conversation
+    ids: Ragged
+    supervised: Ragged
 
 
 class Chat(TokenizedField):
-    """`f_ids`, `f_mask`, `f_lengths`, and `labels` on the assistant's tokens."""
+    """`f_ids`, `f_mask`, `f_lengths`, and `labels` unless it is a prompt alone."""
 
     class Settings(TokenizedField.Settings, frozen=True, kw_only=True):
         prompt: Annotated[
-            str | list[str] | None, doc("Instead of `column`: the user's turn, in one or more columns.")
+            str | list[str] | None, doc("Instead of `column`: the user's text in one or more columns, or turns.")
         ] = None
-        completion: Annotated[str | None, doc("The column of the reply to `prompt`.")] = None
-        system: Annotated[str | None, doc("A column with the system prompt; rows may lack it.")] = None
-        tools: Annotated[str | None, doc("A column with tool definitions; rows may lack it.")] = None
+        completion: Annotated[
+            str | None, doc("The column of the reply to `prompt`. Without it, rows end with the generation prompt.")
+        ] = None
+        system: Annotated[str | None, doc("The column with the system prompt. Rows may lack it.")] = "system"
+        history: Annotated[str | None, doc("The column with the turns before `prompt`. Rows may lack it.")] = "history"
+        tools: Annotated[str | None, doc("The column with tool definitions. Rows may lack it.")] = "tools"
         template: Annotated[str | None, doc("A Jinja file. Default: the tokenizer's own chat template.")] = None
+        variables: Annotated[dict[str, Any], doc("For the template, such as `{enable_thinking: false}`.")] = {}
+        train_on: Annotated[
+            Literal["all", "last", "each"], doc("Which replies carry loss. `each` makes an example of every reply.")
+        ] = "all"
+        reasoning: Annotated[Literal["keep", "drop"], doc("`drop` trains on the answers alone.")] = "keep"
+        pad_side: Annotated[
+            Literal["right", "left"] | None, doc("Default: left for a prompt alone, and otherwise right.")
+        ] = None  # type: ignore[assignment]
 
     settings: Settings
-    can_be_packed = stays_whole = holds_the_gil = True
+    stays_whole = holds_the_gil = True
 
-    @property
-    def _prompts(self) -> list[str]:
-        prompt = self.settings.prompt
-        return [prompt] if isinstance(prompt, str) else prompt or []
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        own = self.settings
+        prompts = [own.prompt] if isinstance(own.prompt, str) else own.prompt or []
+        turns = own.completion if prompts else super().columns[0]
+        sides = (
+            None if name in (*prompts, turns) else name for name in (own.system, prompts and own.history, own.tools)
+        )
+        self._columns = Columns(prompts, turns, *(name or None for name in sides))
+        self.can_be_packed = turns is not None
 
     @property
     def columns(self) -> list[str]:
-        return [*self._prompts[:1], self.settings.completion] if self.settings.completion else super().columns
+        return [*self._columns.prompts[:1], *filter(None, [self._columns.turns])]
 
     @property
     def side_columns(self) -> list[str]:
-        return [column for column in (*self._prompts[1:], self.settings.system, self.settings.tools) if column]
+        return [*self._columns.prompts[1:], *filter(None, self._columns[2:])]
+
+    @property
+    def makes_windows(self) -> bool:
+        return super().makes_windows or self.settings.train_on == "each"
 
     def check(self) -> Iterator[Problem]:
         yield from super().check()
         settings = self.settings
-        if bool(settings.prompt) != bool(settings.completion) or (settings.prompt and settings.column):
-            yield "", "give either `column`, or both `prompt` and `completion`."
+        if settings.column if settings.prompt else settings.completion:
+            yield "", "give either `column`, or `prompt` with or without `completion`."
         if not isinstance(self.tokenizer, Pretrained):
             yield ".tokenizer", "a chat field needs its model's tokenizer: {kind: pretrained, name: ...}."
+        if taken := settings.variables.keys() & {"messages", "add_generation_prompt"}:
+            yield f".variables.{min(taken)}", "prepad sets this itself."
+        if self.makes_windows and (not self._columns.turns or len(self._partners) > 1):
+            yield "", "a prompt alone, or a pair, is one example. Leave out overflow: window and train_on: each."
+
+    def resolved(self) -> Any:
+        side = self.settings.pad_side or ("right" if self._columns.turns else "left")
+        return replace(super().resolved(), pad_side=side)
 
     def encoding_settings(self) -> Any:
         return replace(super().encoding_settings(), template=None)
@@ -71,138 +123,102 @@ class Chat(TokenizedField):
 
     @property
     def input_columns(self) -> list[str]:
-        return self._prompts or self.columns
+        return self._columns.prompts or self.columns
 
     def holdout_values(self, rows: Rows) -> list[list[Any]]:
-        if self._prompts:
-            return [as_list(rows.columns[column]) for column in self._prompts]
+        if self._columns.prompts:
+            return [as_list(rows.columns[column]) for column in self._columns.prompts]
         return [list(map(without_replies, as_list(rows.columns[self.columns[0]])))]
 
     def outputs(self) -> Layout:
-        name, layout = self.name, super().outputs()
-        flags = ArraySpec(f"{name}_supervised", name, "uint8", None, axes=(name,))
-        return replace(layout, arrays=[*layout.arrays, flags], targets=Targets(name, "causal", flags.key))
+        return self.with_loss_mask(super().outputs()) if self._columns.turns else super().outputs()
+
+    @property
+    def _partners(self) -> list["Chat"]:
+        """The fields that answer the same prompt, as the two of a preference pair do. It is one of them."""
+        fields = (field for field in self.context.fields.values() if isinstance(field, Chat))
+        return [field for field in fields if field is self or (field._prompt_of_pair or False) == self._prompt_of_pair]
+
+    @property
+    def _prompt_of_pair(self) -> Any:
+        if self._columns.prompts:
+            return self._columns.prompts if self._columns.turns else None
+        return "the turns before the last" if self.settings.train_on == "last" else None
 
     @cached_property
-    def _templates(self) -> tuple[ChatTemplate, ChatTemplate]:
-        """For conversations without tools, and with them."""
-        encoder = self.encoder
-        if encoder.spec.model == "SentencePiece":
-            raise ConfigError(
-                f"fields.{self.name}: a chat field needs a tokenizer.json, as a .model file knows no chat tokens.\n"
-                "transformers writes one with AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-            )
-        path = encoder.files.get("chat_template.jinja")
-        if self.settings.template:  # A built dataset has its own copy.
-            path = encoder.files.get(self.name + OWN_TEMPLATE) or self.context.root / self.settings.template
-        try:
-            source = path.read_text(encoding="utf-8-sig") if path else encoder.config.get("chat_template")
-        except UnicodeDecodeError:
-            raise ConfigError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-        except FileNotFoundError:
-            raise ConfigError(f"This dataset holds no copy of {self.settings.template}.\nBuild it again.") from None
-        named: dict[str, Any] = (
-            {each["name"]: each["template"] for each in source} if isinstance(source, list) else {"default": source}
-        )
-        source = named.get("default")
-        if not source:
-            raise ConfigError(
-                f"fields.{self.name}: this tokenizer has no chat template.\n"
-                "Use an instruction-tuned model's tokenizer, or name a Jinja file in the field's `template` setting."
-            )
-        variables = {}
-        for role in ("bos", "eos", "unk", "pad", "sep", "cls", "mask"):
-            usual = None if encoder.config else encoder.spec.role_tokens.get(role)
-            if token := content_of(encoder.config.get(f"{role}_token")) or usual:
-                variables[f"{role}_token"] = token
-        added = [token.content for token in encoder.spec.added]
-        plain = ChatTemplate(source, variables, added)
-        has_own = self.settings.tools and "tool_use" in named
-        return plain, ChatTemplate(named["tool_use"], variables, added, []) if has_own else plain
+    def _templates(self) -> Templates:
+        own = self.settings.template  # A built dataset has a copy.
+        path = self.encoder.files.get(self.name + OWN_TEMPLATE) or self.context.root / own if own else None
+        return Templates(self.name, self.encoder, path, self.settings.variables)
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
-        encoded, name = Encoded(), self.name
-        rendered = self._render(rows, encoded)
-        texts = to_strings([text for text, _ in rendered])
-        content = self.ids_of(texts)
-        flags = content.with_values(self._supervised(rendered, texts, content))
-        cut = self.fit(content, encoded)
-        ids, flags = cut.apply(content), cut.apply(flags)
-        # An example's first token has nothing before it to be predicted from.
-        encoded.supervised = flags.slices(
-            np.arange(len(flags)), np.minimum(flags.lengths, 1), np.maximum(flags.lengths - 1, 0)
-        ).row_sums()
-        idle = np.bincount(cut.rows, encoded.supervised, len(rows)) == 0
-        idle &= self.context.filters
-        idle[list(encoded.missing)] = False
-        has_reply = np.array([bool(spans) for _, spans in rendered], bool)
-        problem = f"{name} has nothing to supervise"
-        encoded.leave_out(idle & has_reply, f"{problem}: the prompt fills max_length {self.settings.max_length}")
-        encoded.leave_out(idle, f"{problem}: no assistant turn")
-        encoded.arrays = {f"{name}_ids": ids, f"{name}_supervised": flags}
+        first = self._partners[0].name
+        wholes = done[first].shared if first in done else {each.name: each._whole(rows) for each in self._partners}
+        whole: _Whole = wholes[self.name]
+        encoded, ids, flags, limit = whole.encoded, whole.ids, whole.supervised, self.limit()
+        encoded.shared, own = wholes, Encoded(missing={n for n, row in enumerate(whole.rows) if row in encoded.missing})
+        is_prompt = not self._columns.turns
+        if limit and self.truncates and (is_prompt or len(wholes) > 1):
+            limit = min(each.limit() or limit for each in self._partners)
+            pairs = [each.supervised for each in wholes.values()]
+            excess = np.maximum(ids.lengths - limit, 0) if is_prompt else prompt_excess(pairs, limit)
+            kept, own.truncated = opening_tokens(ids, self.vocabulary.bos_id), excess > 0
+            ids, flags = without_start(ids, kept, excess), without_start(flags, kept, excess)
+        if is_prompt:
+            own.arrays[f"{self.name}_ids"] = self.fit(ids, own).apply(ids)
+        else:
+            self.fit_with_loss_mask(ids, flags, own, "no assistant turn")
+        encoded.take_over(own, whole.rows, len(rows), has_windows=self.makes_windows)
         return encoded
 
-    def _render(self, rows: Rows, encoded: Encoded) -> list[tuple[str, list[Span]]]:
-        names = [*self.columns, *self.side_columns]
-        settings, prompts, columns = self.settings, self._prompts, self.columns
-        rendered: list[tuple[str, list[Span]]] = [("", [])] * len(rows)
-        for row, values in enumerate(zip(*(as_list(rows.columns[name]) for name in names), strict=True)):
-            record = dict(zip(names, values, strict=True))
-            if absent := [column for column in columns if is_missing(record[column])]:
+    def _whole(self, rows: Rows) -> _Whole:
+        encoded = Encoded()
+        by_row = list(self._rendered(rows, encoded))
+        rendered = [each for own in by_row for each in own]
+        try:
+            texts = to_strings([each.text for each in rendered])
+        except UnicodeEncodeError:
+            for row, own in enumerate(by_row):
+                if any("\ud800" <= character <= "\udfff" for each in own for character in each.text):
+                    encoded.reject(row, f"the conversation {SURROGATE}")
+                    by_row[row] = [_NOTHING]
+            rendered = [each for own in by_row for each in own]
+            texts = to_strings([each.text for each in rendered])
+        ids, owners = self.ids_of(texts), np.repeat(np.arange(len(rows)), list(map(len, by_row)))
+        for row, each in zip(owners.tolist(), rendered, strict=True):
+            encoded.count(_LOST_REASONING, row, each.lost_reasoning)
+        return _Whole(encoded, owners, ids, supervised_tokens(self.encoder, rendered, utf8_of(texts).lengths, ids))
+
+    def _rendered(self, rows: Rows, encoded: Encoded) -> Iterator[list[Rendered]]:
+        """One or more for each row."""
+        required, names = self.columns, [*self.columns, *self.side_columns]
+        columns = (as_list(rows.columns[name]) for name in names)
+        for row, values in enumerate(zip(*columns, strict=True)):
+            record = dict(zip(names, map(without_nulls, values) if rows.has_filled_keys else values, strict=True))
+            if absent := [column for column in required if is_missing(record[column])]:
                 note_missing(encoded, row, absent[0], self.settings.optional)
+                yield [_NOTHING]
                 continue
             templates = self._templates
             try:
-                conversation = conversation_of(record, prompts, columns[-1], settings.system, settings.tools)
-                text, spans = templates[bool(conversation.tools)].render(conversation)
-                text.encode()
-                rendered[row] = text, spans
-            except UnicodeEncodeError:
-                encoded.reject(row, f"the conversation {SURROGATE}")
-            except BadValue as problem:
-                encoded.reject(row, f"the conversation {problem}")
-            except ConfigError as problem:
-                encoded.reject(row, str(problem))
-        return rendered
+                conversation = conversation_of(record, self._columns)
+                template = templates.for_tools if conversation.tools else templates.plain
+                examples = self._examples(conversation)
+                if not template.style.reasoning and any(
+                    REASONING in m and FRAME not in m for m in examples[-1].messages
+                ):
+                    encoded.count(_FRAMED_REASONING, row)
+                yield list(map(template.render, examples)) if conversation.messages else [_NOTHING]
+            except (BadValue, ConfigError, RecursionError) as problem:
+                encoded.reject(row, str(problem) if isinstance(problem, ConfigError) else f"the conversation {problem}")
+                yield [_NOTHING]
 
-    @cached_property
-    def _token_bytes(self) -> np.ndarray | None:
-        """The length of each token, for a tokenizer whose tokens spell out the text's bytes."""
-        spec = self.encoder.spec
-        spells_bytes = any(step["type"] == "ByteLevel" and not step["add_prefix_space"] for step in spec.splitters)
-        if not (spec.bpe and spells_bytes):
-            return None
-        lengths, vocabulary = np.zeros(spec.size, np.int32), read_bpe(spec.path).vocab
-        lengths[list(vocabulary.values())] = list(map(len, vocabulary))
-        for token in spec.added:
-            lengths[token.id] = len(token.content.encode())
-        return lengths
-
-    def _supervised(self, rendered: list[tuple[str, list[Span]]], texts: pa.Array, content: Ragged) -> np.ndarray:
-        """1 for each token that overlaps a reply."""
-        ends = np.zeros(len(content.values) + 1, np.int64)
-        spelled_out = np.zeros(len(content), bool)
-        if self._token_bytes is not None:
-            np.cumsum(self._token_bytes[content.values], out=ends[1:])
-            spelled_out = np.diff(ends[content.offsets]) == utf8_of(texts).lengths
-        byte_spans: list[Span] = []
-        token_spans: list[Span] = []
-        bases = ends[content.offsets].tolist()
-        for row, (text, spans) in enumerate(rendered):
-            if spelled_out[row]:
-                for start, stop in spans:
-                    if not text.isascii():
-                        start, stop = len(text[:start].encode()), len(text[:stop].encode())
-                    byte_spans.append((bases[row] + start, bases[row] + stop))
-            elif spans:
-                tokens = np.array(self.encoder.spec.reference.character_spans(text), np.int64).reshape(-1, 2)
-                first = content.offsets[row]
-                for start, stop in spans:
-                    token_spans.append((first + (tokens[:, 1] <= start).sum(), first + (tokens[:, 0] < stop).sum()))
-        starts, stops = np.array(byte_spans, np.int64).reshape(-1, 2).T
-        located = np.stack([np.searchsorted(ends, starts, "right") - 1, np.searchsorted(ends, stops)], 1)
-        located = np.concatenate([located[starts < stops], np.array(token_spans, np.int64).reshape(-1, 2)])
-        changes = np.zeros(len(ends), np.int8)
-        np.add.at(changes, located[:, 0], 1)
-        np.add.at(changes, located[:, 1], -1)
-        return (np.cumsum(changes[:-1], dtype=np.int8) > 0).view(np.uint8)
+    def _examples(self, conversation: Conversation) -> list[Conversation]:
+        messages, replies, train_on = conversation.messages, conversation.replies, self.settings.train_on
+        if self.settings.reasoning == "drop":
+            messages = [{key: own for key, own in each.items() if key not in (REASONING, FRAME)} for each in messages]
+            conversation = conversation._replace(messages=messages)
+        if train_on == "all" or not replies:
+            return [conversation]
+        chosen = replies if train_on == "each" else replies[-1:]
+        return [conversation._replace(messages=messages[: reply + 1], replies=[reply]) for reply in chosen]

@@ -1,179 +1,159 @@
-"""Render a conversation, and find the assistant's part of the result without any markers in the template.
+"""A conversation as its model's template prints it, with the stretches that the model has to generate.
 
-The conversation is rendered again with stand-ins for its contents. What lies around a stand-in is the template's
-own text, and lining that up with the real rendering locates each reply. Searching for the reply's text would not do:
-the user may quote it, and the template may trim it.
+Tracing takes a rendering for each reply. So it is done once for each shape of conversation, on stand-in texts. A real
+conversation is rendered once, and has its borders at the same occurrences of the template's tokens. It is traced
+itself only if anything about it is not as expected.
 """
 
-import datetime
 import json
-import os
-import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NoReturn
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from pipeline.errors import ConfigError
-from pipeline.fields.chat.messages import Conversation, Message
+from pipeline.errors import quoted
+from pipeline.fields.chat.conversation import CALLS, FRAME, REASONING, Conversation, Message
+from pipeline.fields.chat.sandbox import Renderer, Span
+from pipeline.fields.chat.style import CALL, RESULT, TOOLS, style_of
+from pipeline.fields.chat.tracing import MARK, Trace, Tracer, lost, untraceable
 from pipeline.fields.values import BadValue
 
-Span = tuple[int, int]
-_STAND_IN = re.compile("\ue000(\\d+)\ue001")
-_WAY_OUT = "\nName a template that prints each reply once and in order, in the field's `template` setting."
-# Templates that print today's date get this one, so that a build can be repeated.
-TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+_WAYS_TO_KEEP_REASONING = (
+    "If it needs a switch, give that as in variables: {enable_thinking: true}. If turns follow the reply, set "
+    "train_on: each. Set reasoning: drop to train without it"
+)
 
 
-def _stand_in(number: int) -> str:
-    return f"\ue000{number}\ue001"
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]  # to supervise, in characters
+    lost_reasoning: int = 0  # in how many of the earlier replies
 
 
-def _untraceable(reply: int) -> ConfigError:
-    return ConfigError(
-        f"This chat template does not show which text is the assistant's in turn {reply + 1}." + _WAY_OUT
-    )
+class _Border(NamedTuple):
+    """The end of one occurrence of a piece of the template's text."""
+
+    anchor: str
+    occurrence: int
 
 
-class _Generation(Extension):
-    """Accepts the `{% generation %}` tags of transformers, which print their body."""
+class _Outline(NamedTuple):
+    """Where the assistant's turns lie in all conversations of one shape."""
 
-    tags = {"generation"}
+    counts: dict[str, int]  # of each anchor
+    turns: list[tuple[int, _Border, _Border, int | None]]  # For a plain turn, with the template's characters in it.
+    ending: str
+    lost_reasoning: list[int]
 
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(["name:endgeneration"], drop_needle=True)
+
+def _shape_of(message: Message) -> Any:
+    has_text = bool(message["content"].strip())
+    if len(message) == 2:
+        return message["role"] if has_text else (message["role"], False, False, None, 0)
+    return message["role"], has_text, REASONING in message, message.get(FRAME), len(message.get(CALLS, ()))
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-        self.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-            value, ensure_ascii=ensure_ascii, **options
-        )
-        self.globals |= {"raise_exception": self._refuse, "strftime_now": TEMPLATE_DATE.strftime}
+def _stand_in(shape: Any) -> Message:
+    role, has_text, has_reasoning, frame, calls = (shape, True, False, None, 0) if isinstance(shape, str) else shape
+    message = {"role": role, "content": "x" * has_text, REASONING: "x" * has_reasoning, FRAME: frame}
+    message |= {CALLS: CALL[CALLS] * calls, "name": role == "tool" and RESULT["name"]}
+    return {key: value for key, value in message.items() if value or key == "content"}
 
-    @staticmethod
-    def _refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
+
+def _holds(text: str, piece: str) -> bool:
+    """As it is, as JSON spells it, or with other white space."""
+    if (piece := piece.strip()) in text:
+        return True
+    spellings = piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1]
+    text = "".join(text.split())
+    return any("".join(spelling.split()) in text for spelling in spellings)
 
 
 class ChatTemplate:
-    def __init__(
-        self, source: str, variables: dict[str, str], special_tokens: Sequence[str], no_tools: list[Any] | None = None
-    ) -> None:
-        """`no_tools` is what `tools` is where there are none: a template for tool use may loop over it."""
-        self._no_tools = no_tools
+    """One template, with its variables and its tokenizer's added tokens."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], added_tokens: Sequence[str]) -> None:
+        self._render = Renderer(source, variables)
+        self.style = style_of(self._render)
+        self._tracer = Tracer(self._render, self.style, added_tokens, variables.get("eos_token"))
+        self._outline = lru_cache(4096)(self._outline_of)
+
+    def render(self, conversation: Conversation) -> Rendered:
+        messages, replies, tools, is_prompt = conversation
+        text, marked = self._render.with_markers(self.style.applied(messages), tools, prompt=is_prompt)
+        outline = self._outline(tuple(map(_shape_of, messages)), bool(tools), is_prompt)
+        if outline and (spans := _spans_by_outline(outline, text + outline.ending, messages)) is not None:
+            ending, lost_reasoning = outline.ending, outline.lost_reasoning
+        else:
+            _, spans, ending, lost_reasoning = _without_marks(self._tracer.trace(conversation), text, replies)
+        if replies and replies[-1] in lost_reasoning:
+            raise lost("reasoning in its last reply", _WAYS_TO_KEEP_REASONING)
+        _require_texts(conversation, text, lost_reasoning)
+        lost_count = len(set(lost_reasoning).intersection(replies)) if lost_reasoning else 0
+        if not marked or is_prompt:
+            return Rendered(text + ending, [spans[reply] for reply in replies], lost_count)
+        turns, starts = list(spans), [start for start, _ in spans.values()]
+        own = [span for span in marked if turns and turns[max(bisect_left(starts, span[1]) - 1, 0)] in replies]
+        return Rendered(text, own, lost_count)
+
+    def _outline_of(self, shapes: tuple[Any, ...], has_tools: bool, is_prompt: bool) -> _Outline | None:
+        messages = list(map(_stand_in, shapes))
         try:
-            self._template = _Sandbox().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"The chat template, line {error.lineno}: {error.message}") from None
-        self._variables = dict(self._template.globals) | variables | {"add_generation_prompt": False, "documents": None}
-        longest_first = sorted((token for token in special_tokens if token.strip()), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._skeleton = lru_cache(4096)(self._skeleton_of)
-        self._closing_length = lru_cache(4096)(self._closing_length_of)
-        try:
-            literals = self._skeleton(("user", "assistant"))
-        except BadValue as problem:
-            raise ConfigError(f"A plain exchange of user and assistant {problem}") from None
-        if literals is None:
-            raise ConfigError("This chat template does not show which text is the assistant's." + _WAY_OUT)
-        self._ending = literals[-1]
-
-    def _render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        template = self._template
-        # `Template.render`, less the copying of globals that takes a third of its time.
-        context = template.new_context(
-            {**self._variables, "messages": messages, "tools": tools or self._no_tools}, shared=True
-        )
-        try:
-            return "".join(template.root_render_func(context))
-        except Exception as error:  # A template can raise anything.
-            raise BadValue(f"is refused by the chat template: {error}") from None
-
-    def _skeleton_of(self, roles: tuple[str, ...]) -> list[str] | None:
-        """The template's own text around the contents of such a conversation, if it prints each once, in order."""
-        pieces = _STAND_IN.split(
-            self._render([{"role": role, "content": _stand_in(n)} for n, role in enumerate(roles)])
-        )
-        return pieces[::2] if pieces[1::2] == list(map(str, range(len(roles)))) else None
-
-    def _closing_length_of(self, following: str) -> int:
-        """How much of the text after a reply ends its turn, rather than starting the next."""
-        special, at_the_end = self._special.search(following), self._special.search(self._ending)
-        if special and at_the_end and not following[: special.start()].strip():
-            return special.end()
-        shared = os.path.commonprefix([following, self._ending])  # noqa: RUF071 (by character is meant)
-        return min(len(shared), special.end()) if special and at_the_end else len(shared)
-
-    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the characters of each reply with its end of turn."""
-        if not conversation.replies:
-            return "", []
-        text = self._render(conversation.messages, conversation.tools)
-        spans = self._spans_by_skeleton(conversation, text)
-        if spans is None:
-            spans = [self._span_of(conversation, text, reply) for reply in conversation.replies]
-        elif any(conversation.messages[reply].get("tool_calls") for reply in conversation.replies):
-            raise BadValue("has tool calls, which this chat template does not print.\nName a template that does.")
-        return text, spans
-
-    def _spans_by_skeleton(self, conversation: Conversation, text: str) -> list[Span] | None:
-        """The usual case, with no further rendering: contents are printed as they are, or trimmed."""
-        contents = [message["content"] for message in conversation.messages]
-        try:
-            literals = self._skeleton(tuple([message["role"] for message in conversation.messages]))
+            trace = self._tracer.trace(Conversation(messages, [], TOOLS if has_tools else None, is_prompt))
         except BadValue:
             return None
-        if literals is None:
+
+        def border(at: int) -> _Border:
+            return _Border(anchor := self._tracer.anchor(trace.text, at), trace.text.count(anchor, 0, at))
+
+        turns = []
+        for number, (start, end) in trace.spans.items():
+            own = len(MARK.sub("", trace.text[start:end])) - 1 if isinstance(shapes[number], str) else None
+            turns.append((number, border(start), border(end), own))
+        counts = {each.anchor: trace.text.count(each.anchor) for _, *both, _ in turns for each in both}
+        return None if "" in counts else _Outline(counts, turns, trace.ending, trace.lost_reasoning)
+
+
+def _spans_by_outline(outline: _Outline, text: str, messages: list[Message]) -> dict[int, Span] | None:
+    """None if a text holds an anchor itself, or has made the template print something else."""
+    before = {}
+    for anchor, count in outline.counts.items():
+        before[anchor] = list(accumulate(map(len, text.split(anchor))))
+        if len(before[anchor]) != count + 1:
             return None
-        for _ in range(2):
-            pieces = [""] * (2 * len(contents) + 1)
-            pieces[::2], pieces[1::2] = literals, contents
-            if "".join(pieces) == text:
-                spans = []
-                for reply in conversation.replies:
-                    start = sum(map(len, pieces[: 2 * reply + 1]))
-                    spans.append((start, start + len(contents[reply]) + self._closing_length(literals[reply + 1])))
-                return spans
-            contents = [content.strip() for content in contents]
-        return None
-
-    def _span_of(self, conversation: Conversation, text: str, reply: int) -> Span:
-        try:
-            return self._span_by_substitution(conversation, text, reply)
-        except BadValue:
-            # Some templates refuse a tool's answer once the call before it is replaced. Then stop at the reply.
-            earlier = conversation._replace(messages=conversation.messages[: reply + 1])
-            head = self._render(earlier.messages, earlier.tools)
-            if not text.startswith(head):
-                raise _untraceable(reply) from None
-            return self._span_by_substitution(earlier, head, reply)
-
-    def _span_by_substitution(self, conversation: Conversation, text: str, reply: int) -> Span:
-        """Replace one reply. Whatever then differs from the real text is the reply, tool calls included."""
-        messages = list(conversation.messages)
-        messages[reply] = {"role": "assistant", "content": _stand_in(reply)}
-        around = self._render(messages, conversation.tools).split(_stand_in(reply))
-        if len(around) == 2:
-            before, after = around
-            closing = self._closing_length_of(after)
-            # A turn that calls a tool may close in another way, and one with reasoning may open in another way.
-            start = len(before) if text.startswith(before) else self._turn_start(conversation, text, reply)
-            end = len(text) - len(after) + closing
-            if start is not None and text.endswith(after[closing:]) and start <= end:
-                return start, end
-        raise _untraceable(reply)
-
-    def _turn_start(self, conversation: Conversation, text: str, reply: int) -> int | None:
-        """Where the prompt for this reply would end, if the text begins with that prompt."""
-        variables = self._variables | {"add_generation_prompt": True, "tools": conversation.tools}
-        try:
-            prompt = self._template.render(variables, messages=conversation.messages[:reply])
-        except Exception:
+    spans = {}
+    for number, (opening, nth_opening), (stop, nth_stop), own in outline.turns:
+        start = before[opening][nth_opening - 1] + nth_opening * len(opening)
+        end, content = before[stop][nth_stop - 1] + nth_stop * len(stop), messages[number]["content"]
+        if own is not None and end - start - own != len(content) and end - start - own != len(content.strip()):
             return None
-        return len(prompt) if text.startswith(prompt) else None
+        spans[number] = start, end
+    return spans
+
+
+def _without_marks(trace: Trace, text: str, replies: list[int]) -> Trace:
+    if MARK.sub("", trace.text) != text + trace.ending:
+        raise untraceable(next(iter(replies), 0))
+
+    def place(at: int) -> int:
+        return len(MARK.sub("", trace.text[:at]))
+
+    return trace._replace(spans={number: (place(start), place(end)) for number, (start, end) in trace.spans.items()})
+
+
+def _require_texts(conversation: Conversation, text: str, lost_reasoning: list[int]) -> None:
+    """A mark shows that a text is printed, but not that all of it is."""
+    for number, message in enumerate(conversation.messages):
+        role = message["role"]
+        if role != "system" and message["content"] not in text and not _holds(text, message["content"]):
+            raise lost(f"text in turn {number + 1}, in {quoted(message['content'])}")
+        if len(message) == 2:
+            continue
+        if REASONING in message and number not in lost_reasoning and not _holds(text, message[REASONING]):
+            raise lost(f"reasoning in turn {number + 1}", _WAYS_TO_KEEP_REASONING)
+        for call in message.get(CALLS, ()):
+            if not all(_holds(text, key) for key in (call["function"]["name"], *call["function"]["arguments"])):
+                raise lost(f"arguments of a tool call in turn {number + 1}")
+    if not all(_holds(text, tool["function"]["name"]) for tool in conversation.tools or ()):
+        raise lost("tool definitions", "Set tools: null to train without them")

@@ -1,6 +1,7 @@
 """Parquet. A row's number, from 1, stands in for its line."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,8 +18,8 @@ def _parse(batch: pa.RecordBatch, first_row: int, wanted: Wanted) -> Rows:
     lines = np.arange(len(batch)) + first_row
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     if not wanted.everything and any("." in name and name not in columns for name in wanted.names):
-        return rows_from_records(batch.to_pylist(), lines, wanted)
-    return Rows(named(columns, len(batch), wanted, ""), lines)
+        return replace(rows_from_records(batch.to_pylist(), lines, wanted), has_filled_keys=True)
+    return Rows(named(columns, len(batch), wanted, ""), lines, has_filled_keys=True)
 
 
 def parquet_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
