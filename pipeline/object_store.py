@@ -1,97 +1,141 @@
-"""S3, through boto3, which takes its endpoint and credentials from the usual AWS settings."""
+"""Remote files, through fsspec. Each kind of store takes its endpoint and credentials from its usual settings."""
 
+import json
 import re
 import time
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.errors import DatasetError, PrepadError, import_extra
+from pipeline.files import content_key, write_atomically
 
 T = TypeVar("T")
+Listing = dict[str, tuple[int, str]]  # each file's size, and a tag that changes with its bytes
 ATTEMPTS = 4
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gs")}
+_HUB = re.compile(r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/\w+/\w+|[^/]+))?(?P<path>/.*)?")
 
 
 def is_remote(path: object) -> bool:
-    return str(path).startswith("s3://")
+    return str(path).startswith(("s3://", "gs://", "hf://"))
 
 
-def _bucket_and_key(url: str) -> dict[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return {"Bucket": bucket, "Key": key}
-
-
-def _glob_pattern(glob: str) -> re.Pattern[str]:
-    """As on disk: `*` stays within a folder, `**/` does not, and a folder stands for all that is in it."""
-    wildcards = {"**/": "(.*/)?", "*": "[^/]*", "?": "[^/]"}
-    pieces = re.split(r"(\*\*/|\*|\?)", glob.rstrip("/"))
-    return re.compile("".join(wildcards.get(piece, re.escape(piece)) for piece in pieces) + "(/.*[^/])?")
+def is_on_the_hub(url: str) -> bool:
+    return url.startswith("hf://")
 
 
 class ObjectStore:
-    def __init__(self) -> None:
-        self._listed: dict[str, tuple[int, str]] = {}
+    """`notes` is a folder in which to remember what the hub has said, for builds that cannot reach it."""
+
+    def __init__(self, notes: Path | None = None) -> None:
+        self._notes, self._listed, self._systems = notes, Listing(), dict[str, Any]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ObjectStore, ()
+        return ObjectStore, (self._notes,)
 
-    @cached_property
-    def _client(self) -> Any:
-        return import_extra("boto3", "s3").session.Session().client("s3")
+    def _system(self, url: str) -> Any:
+        if (protocol := url.partition("://")[0]) not in self._systems:
+            import fsspec
 
-    def _persist(self, url: str, action: Callable[[], T]) -> T:
-        """boto3 retries a request, but not a body that breaks off or arrives damaged."""
+            if protocol in _EXTRAS:
+                import_extra(*_EXTRAS[protocol])
+            options = {"use_listings_cache": False} if protocol in _EXTRAS else {}
+            self._systems[protocol] = fsspec.filesystem(protocol, skip_instance_cache=True, **options)
+        return self._systems[protocol]
+
+    def _persist(self, url: str, action: Callable[[], T], attempts: int | None = None) -> T:
+        """The clients retry a request, but not a body that arrives damaged."""
         attempt = 0
         while True:
             try:
                 return action()
-            except Exception as error:  # boto3, botocore and urllib3 share no base class.
+            except Exception as error:  # The clients share no base class.
                 if isinstance(error, PrepadError) and not isinstance(error, DatasetError):
                     raise
                 attempt += 1
-                response = getattr(error, "response", None)
-                status = (
-                    response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-                )
-                if attempt == ATTEMPTS or status in (400, 403, 404) or "Credentials" in type(error).__name__:
-                    advice = "Check the address, your AWS credentials and the network, or upload the object again."
-                    raise DatasetError(f"{url}: {error}\n{advice}") from None
+                is_final = isinstance(error, FileNotFoundError | PermissionError) or "Credentials" in repr(error)
+                if attempt == (attempts or ATTEMPTS) or is_final:
+                    problem = "there is no such file" if isinstance(error, FileNotFoundError) else error
+                    advice = "Check the address, your credentials and the network, or upload the file again."
+                    raise DatasetError(f"{url}: {problem}\n{advice}") from None
                 time.sleep(0.1 * 2**attempt)
 
-    def list(self, pattern: str) -> list[str]:
-        where = _bucket_and_key(re.split(r"[*?]", pattern)[0])
+    def _note(self, subject: str) -> Path | None:
+        return self._notes and self._notes / f"{content_key(subject)}.json"
 
-        def objects() -> Any:
-            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=where["Bucket"], Prefix=where["Key"])
-            return [entry for page in pages for entry in page.get("Contents", [])]
+    def _recalled(self, subject: str) -> Any:
+        with suppress(OSError, ValueError):
+            return (note := self._note(subject)) and json.loads(note.read_bytes())
+        return None
 
-        found = {f"s3://{where['Bucket']}/{o['Key']}": (o["Size"], o["ETag"]) for o in self._persist(pattern, objects)}
-        self._listed |= found
-        return list(filter(_glob_pattern(pattern).fullmatch, found))
+    def _remembered(self, subject: str, value: T) -> T:
+        if note := self._note(subject):
+            with suppress(OSError):
+                write_atomically(note, json.dumps(value).encode())
+        return value
 
-    def _entry(self, url: str) -> tuple[int, str]:
+    def pinned(self, url: str) -> str:
+        """A hub address with the commit that its revision stands for, or last stood for if the hub is out of reach."""
+        if not is_on_the_hub(url):
+            return url
+        if not (parts := _HUB.fullmatch(url)):
+            raise DatasetError(f"{url} is not a dataset's address.\nWrite it as hf://datasets/owner/name/path.")
+        repository, revision = parts["repository"], parts["revision"] or "main"
+        if not re.fullmatch("[0-9a-f]{40}", revision):
+            from huggingface_hub import dataset_info
+
+            subject = f"{repository}@{revision}"
+            try:
+                info = self._persist(url, lambda: dataset_info(repository, revision=revision, timeout=10), attempts=1)
+                revision = self._remembered(subject, str(info.sha))
+            except DatasetError:
+                if not (revision := self._recalled(subject)):
+                    raise
+        return f"hf://datasets/{repository}@{revision}{parts['path'] or ''}"
+
+    def list(self, url: str) -> list[str]:
+        """The files in and below a folder, or the one file of this name."""
+
+        def found() -> Listing:
+            protocol, listing = url.partition("://")[0], Listing()
+            with suppress(FileNotFoundError):
+                for name, info in self._system(url).find(url, detail=True).items():
+                    listing |= {} if name.endswith("/") else {f"{protocol}://{name}": _entry(info)}
+            return listing
+
+        if not is_on_the_hub(url):
+            listing = self._persist(url, found)
+        else:  # A commit never changes.
+            listing = self._recalled(url) or self._remembered(url, self._persist(url, found))
+        self._listed |= listing
+        return list(listing)
+
+    def _known(self, url: str) -> tuple[int, str]:
         if url not in self._listed:
-            head = self._persist(url, lambda: self._client.head_object(**_bucket_and_key(url)))
-            self._listed[url] = head["ContentLength"], head["ETag"]
+            self._listed[url] = _entry(self._persist(url, lambda: self._system(url).info(url)))
         return self._listed[url]
 
     def size(self, url: str) -> int:
-        return self._entry(url)[0]
+        return self._known(url)[0]
 
     def digest(self, url: str) -> str:
-        """The ETag changes with the object's bytes, and costs no download."""
-        return self._entry(url)[1].strip('"') + f"-{self.size(url)}"
+        """It changes with the file's bytes, and costs no download."""
+        return content_key(list(self._known(url)))
 
     def download(self, url: str, path: Path, check: Callable[[], None] = lambda: None) -> None:
         """`check` raises if what arrived is not right, and the download is then tried again."""
 
         def fetch() -> None:
-            with open(path, "wb") as file:
-                file.writelines(self._client.get_object(**_bucket_and_key(url))["Body"].iter_chunks(1 << 20))
+            self._system(url).get_file(url, str(path))
             check()
 
         self._persist(url, fetch)
 
     def upload(self, path: Path, url: str) -> None:
-        self._persist(url, lambda: self._client.upload_file(str(path), **_bucket_and_key(url)))
+        self._persist(url, lambda: self._system(url).put_file(str(path), url))
+
+
+def _entry(info: dict[str, Any]) -> tuple[int, str]:
+    return int(info["size"]), str(info.get("ETag") or info.get("blob_id") or info["etag"])

@@ -21,9 +21,11 @@ class Bucket:
 
     def __init__(self):
         self.app, self.requests, self.drops = DomainDispatcherApplication(create_backend_app), [], 0
+        self.signatures = []
 
     def __call__(self, environ, start_response):
         self.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"]))
+        self.signatures.append(environ.get("HTTP_AUTHORIZATION", ""))
         body = b"".join(self.app(environ, start_response))
         if self.drops and self.requests[-1][0] == "GET" and environ["PATH_INFO"].endswith(".arrow"):
             self.drops -= 1
@@ -129,3 +131,22 @@ def test_build_fetches_a_raw_file_once_keeps_no_copy_and_replaces_no_foreign_man
     assert project.build("s3://bucket/a.txt")[0] == "downloads" and project.texts() == ["one two"]
     assert bucket.requests.count(("GET", "/bucket/a.txt")) == 1 and not any(project.root.rglob("object"))
     assert project.build() == [] and "not a file that prepad wrote" in project.cli("upload", "data", URL, status=1)
+
+
+def test_remote_globs_follow_the_rules_on_disk(project, bucket):
+    names = ["raw/1.txt", "raw/2#b.txt", "raw/x.txt", "raw/.ipynb_checkpoints/1.txt", "raw/deep/3.txt", "raw/README"]
+    for name in names:
+        bucket.client.put_object(Bucket="bucket", Key=name, Body=project.write(name, name).encode())
+    for pattern in ("raw", "raw/[0-9]*.txt", "raw/**/*.txt", "raw/*", "raw/2#b.txt", "r?w/[!x].txt"):
+        project.build(pattern)
+        expected = project.texts()
+        project.build(f"s3://bucket/{pattern}")
+        assert project.texts() == expected and not any("checkpoints" in text for text in expected), pattern
+
+
+def test_requests_are_signed_for_the_user_s_region(project, bucket, monkeypatch):
+    bucket.client.put_object(Bucket="bucket", Key="a.txt", Body=b"one\n")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-north-1")
+    bucket.signatures.clear()
+    project.build("s3://bucket/a.txt")
+    assert bucket.signatures and all("/eu-north-1/" in each for each in bucket.signatures)

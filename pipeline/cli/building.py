@@ -70,6 +70,7 @@ def build(arguments: tuple[str, ...], only: tuple[str, ...], verbose: bool) -> N
 @click.option("-o", "--output", default="config.yaml", show_default=True, help="Where to write it; - prints it.")
 @click.option("--name", help="The dataset's name. Default: from the files.")
 @click.option("--tokenizer", help="A hub name or path. Default: a vocabulary fitted on the data.")
+@click.option("--format", "file_format", help="jsonl, json, csv, tsv, text, fasttext, conll, parquet or arrow. Default: from the contents.")
 @click.option("--encoding", default="utf-8", show_default=True, help="The files' text encoding.")
 @click.option("--quoting", type=click.Choice(["csv", "none"]), help="For a table whose quotes are ambiguous.")
 @click.option("--force", is_flag=True, help="Replace an existing config.")
@@ -78,23 +79,25 @@ def init(
     output: str,
     name: str | None,
     tokenizer: str | None,
+    file_format: str | None,
     encoding: str,
     quoting: str | None,
     force: bool,
 ) -> None:
-    """Write a commented config for your own FILES.
+    """Write a commented config for your own FILES, folders or remote addresses.
 
     Files with train, dev, valid or test in their names become those splits.
     """
     from pipeline.config import Read
     from pipeline.config.parsing import parse
     from pipeline.config.rules import read_problems
+    from pipeline.init.chat import TOOL_TEMPLATE
     from pipeline.init.config_writer import config_text
     from pipeline.init.proposal import propose
 
     if output != "-" and Path(output).exists() and not force:
         raise ConfigError(f"{output} exists.\nGive another name with -o, or replace it with --force.")
-    read = parse({"encoding": encoding, "quoting": quoting}, Read, "read")
+    read = parse({"format": file_format, "encoding": encoding, "quoting": quoting}, Read, "read")
     for _, problem in read_problems(read):
         raise ConfigError(problem)
     proposal = propose(list(files), read, tokenizer)
@@ -104,6 +107,11 @@ def init(
         re.sub(r"[^\w-]+", "_", name or (first.parent.name if generic else first.name.split(".")[0])).strip("_-")[:60]
         or "data"
     )
+    template = TOOL_TEMPLATE if output == "-" else Path(output).with_name(f"{name}-{TOOL_TEMPLATE.name}")
+    for settings in (settings for settings in proposal.fields.values() if "template" in settings):
+        settings["template"] = str(template)
+        if not template.exists():
+            template.write_bytes(TOOL_TEMPLATE.read_bytes())
     text = config_text(name, proposal)
     click.echo(text, nl=False)
     if output != "-":
@@ -161,7 +169,7 @@ def prune(results: Path, dry_run: bool, as_json: bool) -> None:
 @dataset_argument
 @click.argument("url")
 def upload(dataset: str, url: str) -> None:
-    """Copy DATASET to an s3:// URL, its manifest last."""
+    """Copy DATASET to an s3:// or gs:// URL, its manifest last."""
     from pipeline.graph.upload import upload as send
 
     say([f"Sent {send(open_dataset(dataset).home, url):,} files to {url}."])

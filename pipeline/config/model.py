@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pipeline.config.settings import Positive, Settings, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
-Format = Literal["jsonl", "json", "csv", "tsv", "text", "conll", "parquet"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "fasttext", "conll", "parquet", "arrow"]
 _FOR_EVALUATION = re.compile(
     r"^(?!.*train)(.*[\W_])?(test[ab]?|dev|val|valid|validation|eval)([\W\d_]|$)", re.IGNORECASE
 )
@@ -41,11 +41,18 @@ class Read(Settings, frozen=True, kw_only=True):
         Literal["csv", "none"] | None,
         doc("`none` takes quotes as text. Default: `csv`; in a TSV, found from the data."),
     ] = None
+    quote: Annotated[Literal['"', "'"], doc("The character that quotes a cell.")] = '"'
     columns: Annotated[
-        Annotated[list[str], Meta(min_length=1)] | None, doc("Names for a table with no header, or for CoNLL columns.")
+        Annotated[list[str], Meta(min_length=1)] | None,
+        doc("Names for the columns of a table with no header, of CoNLL, or of JSON records that are lists."),
     ] = None
     unit: Annotated[Literal["line", "paragraph", "file"], doc("A text file's example, in column `text`.")] = "line"
-    records: Annotated[str | None, doc("Dotted path to the records in a JSON document, through lists.")] = None
+    pattern: Annotated[str | None, doc("A regular expression whose named groups cut a text line into columns.")] = None
+    records: Annotated[
+        str | None, doc("Dotted path to the records in a JSON document. `*` is every key, `{split}` the split's name.")
+    ] = None
+    by_column: Annotated[bool, doc("A JSON document holds a list or an object for each column.")] = False
+    split_column: Annotated[str | None, doc("A column that names each row's split, where splits share a file.")] = None
 
 
 class Pack(Settings, frozen=True, kw_only=True):
@@ -119,6 +126,10 @@ class Dataset(Settings, frozen=True, kw_only=True):
         """A holdout's rows are read as those of the training split."""
         return self.training_split if split in self.holdout else split
 
+    def reading_of(self, split: str) -> Read:
+        records = self.read.records
+        return replace(self.read, records=records and records.replace("{split}", self.read_as(split)))
+
     def filters(self, split: str | None) -> bool:
         """Whether settings may leave rows of this split out. An evaluation split stays whole."""
         return split is not None and (self.is_training(split) or split in self.holdout or split in self.filter_splits)
@@ -146,4 +157,4 @@ def is_training(split: str, names: Collection[str]) -> bool:
 class Config(Settings, frozen=True, kw_only=True):
     datasets: Annotated[dict[str, Dataset], Meta(min_length=1), doc("Each is built into `<results>/<name>/`.")]
     results: Annotated[str, Meta(min_length=1), doc("The folder for datasets and cached artifacts.")] = "results"
-    upload: Annotated[str | None, doc("`s3://bucket/prefix`: also publish each dataset there.")] = None
+    upload: Annotated[str | None, doc("`s3://bucket/prefix` or `gs://...`: also publish each dataset there.")] = None

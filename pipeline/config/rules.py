@@ -46,6 +46,11 @@ def read_problems(read: Read) -> Iterator[Problem]:
         yield ".read.encoding", f"{read.encoding!r} is not a text encoding. Common ones: utf-8, utf-16, cp1252, gbk."
     if read.delimiter is not None and (len(read.delimiter.encode()) != 1 or read.delimiter in '"\r\n'):
         yield ".read.delimiter", 'give one ASCII character, such as ";" or "\\t".'
+    try:
+        if read.pattern is not None and not re.compile(read.pattern).groupindex:
+            yield ".read.pattern", "name a group for each column, as in (?P<label>\\S+) (?P<text>.*)."
+    except re.error as error:
+        yield ".read.pattern", f"this is not a regular expression: {error}."
 
 
 def _split_problems(dataset: Dataset) -> Iterator[Problem]:

@@ -25,7 +25,7 @@ class Array(SequenceField):
         dtype: Annotated[Literal["float32", "float16"], doc("As stored and served.")] = "float32"
 
     settings: Settings
-    order, learns, names_files = 0, True, True
+    order, learns, names_files, learns_its_shape = 0, True, True, True
 
     def outputs(self) -> Layout:
         return self.sequence(f"{self.name}_features", self.settings.dtype, self.settings.dtype, 0.0)
@@ -65,7 +65,7 @@ class Array(SequenceField):
             except BadValue as problem:
                 encoded.reject(row, f"{name} {problem}")
         shapes = [loaded[row].shape[1:] if row in loaded else () for row in range(len(rows))]
-        encoded.tail = usual_tail(self.name, shapes, encoded)
+        encoded.tail = usual_tail(self, shapes, encoded)
         nothing = np.zeros((0, *(encoded.tail or (1,))), dtype)
         arrays = [nothing if row in encoded.bad else loaded.get(row, nothing) for row in range(len(rows))]
         content = Ragged.from_arrays(arrays) if arrays else Ragged(nothing, np.zeros(1, np.int64))

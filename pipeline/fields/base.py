@@ -44,7 +44,8 @@ class Encoded:
     empty: np.ndarray | None = None  # by row: no tokens but special ones
     truncated: np.ndarray | None = None  # by row
     classes: list[str] | None = None  # what this block's class numbers stand for
-    implied_classes: list[int] = field(default_factory=list)  # for each class, one that exists if it does
+    implied_classes: list[tuple[int, int]] = field(default_factory=list)  # a class, and one that exists if it does
+    declared: list[str] | None = None  # the classes that the file lists, in its order
     tail: tuple[int, ...] | None = None  # where the data decides it
     shared: Any = None  # for the fields that are encoded after it, such as the words of a text for its tags
     counts: dict[str, Counter[int]] = field(default_factory=dict)  # by row, for each line of the build's summary
@@ -78,6 +79,7 @@ class Learned(NamedTuple):
 
     classes: set[str]  # those of its holdouts too
     sums: np.ndarray | None  # of what `Field.sums` gave
+    declared: Sequence[str] = ()  # the classes that the files list
 
 
 class Passage(NamedTuple):
@@ -126,6 +128,8 @@ class Field:
     words_of: str | None = None  # The text field that it has a value for each word of.
     holds_the_gil = False  # Whether `encode` is mostly Python's work, which threads cannot share.
     can_be_packed = False
+    learns_its_shape = False  # Whether the data decides `Encoded.tail`. Most of a file's first rows then set `shape`.
+    shape: tuple[int, ...] | None = None
     taken_by_like: tuple[str, ...] = ()  # Under `like`, these settings default to those of the other dataset.
 
     def __init__(self, name: str, settings: Any, context: Context) -> None:
@@ -189,6 +193,10 @@ class Field:
     def sums(self, arrays: Mapping[str, Ragged], tail: tuple[int, ...] | None) -> np.ndarray | None:
         """Numbers about a block's kept examples, of one shape for all blocks. `finish` gets their total."""
         return None
+
+    def notes(self, counts: Mapping[str, int]) -> list[str]:
+        """Lines for the summary, from a split's totals of `Encoded.count`."""
+        return [f"{count:,} {what}" for what, count in counts.items()]
 
     def finish(self, info: FieldInfo, learned: Learned) -> None:
         """Write what it has learned into its entry of the manifest."""

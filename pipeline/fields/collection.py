@@ -81,6 +81,7 @@ class Examples:
     left_out: list[Rejection]
     present: list[str]  # the fields that some row has a value for
     classes: dict[str, list[str]]
+    declared: dict[str, list[str]]
     tails: dict[str, tuple[int, ...]]
     sums: dict[str, np.ndarray]
     counts: Counter[str]  # for the summary
@@ -191,6 +192,7 @@ class Fields(dict[str, Field]):
         fields = self.values()
         required = dict.fromkeys(column for field in fields if not field.settings.optional for column in field.columns)
         used = dict.fromkeys(column for field in fields for column in (*field.columns, *field.side_columns))
+        required |= dict.fromkeys(filter(None, [self._dataset.read.split_column]))
         return Wanted(tuple(required), tuple(column for column in used if column not in required))
 
     def wanted_in(self, split: str) -> Wanted:
@@ -239,6 +241,12 @@ class Fields(dict[str, Field]):
                 spec = replace(spec, left=along.settings.pad_side == "left", pad=spec.pad if pad is None else pad)
             arrays.append(spec)
         return replace(layout, arrays=arrays)
+
+    def settle_shapes(self, opening: Rows | None) -> None:
+        """From a file's first rows, so that no row is judged by the block that it is in."""
+        for field in self.values():
+            if opening and field.learns_its_shape:
+                field.shape = field.encode(opening, {}).tail
 
     def encode(self, rows: Rows) -> Examples:
         done: dict[str, Encoded] = {}
@@ -289,6 +297,7 @@ class Fields(dict[str, Field]):
             left_out=rows.rejections({row: reason for row, reason in left_out.items() if row not in bad}),
             present=[name for name, encoded in done.items() if len(encoded.missing) < len(rows)],
             classes=classes,
+            declared={name: encoded.declared for name, encoded in done.items() if encoded.declared},
             tails=tails,
             sums={name: own for name, own in sums.items() if own is not None},
             counts=Counter(
@@ -339,7 +348,7 @@ def _with_used_classes(codes: Ragged, encoded: Encoded) -> tuple[Ragged, list[st
     """A row that is left out must not add a class."""
     names = encoded.classes or []
     used = np.bincount(codes.values[codes.values >= 0], minlength=len(names)) > 0
-    for number, implied in enumerate(encoded.implied_classes):
+    for number, implied in encoded.implied_classes:
         used[implied] |= used[number]
     if used.all():
         return codes, names

@@ -1,6 +1,7 @@
 """`label` and `multilabel`. Classes are numbered within a block here, and for the dataset once all are known."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from operator import methodcaller
 from typing import Annotated, Any
@@ -21,10 +22,13 @@ from pipeline.storage.layout import IGNORED, ArraySpec, Layout
 from pipeline.storage.manifest import FieldInfo
 
 BLANK = -1
+_SMALL_INTEGER = re.compile(r"0|[1-9][0-9]{0,4}")
 
 
 def sorted_classes(names: set[str]) -> list[str]:
-    """By value if all are numbers, so that 10 comes after 9."""
+    """By value if all are numbers, so that 10 comes after 9. Integers that start at 0 keep their values."""
+    if "0" in names and all(_SMALL_INTEGER.fullmatch(name) for name in names):
+        return list(map(str, range(max(map(int, names)) + 1)))
     try:
         if all(math.isfinite(float(name)) for name in names):
             return sorted(names, key=lambda name: (float(name), name))
@@ -39,7 +43,7 @@ class ClassField(Field):
     class Settings(Field.Settings, frozen=True, kw_only=True):
         classes: Annotated[
             Annotated[list[str | int | bool], Meta(min_length=1)] | None,
-            doc("Class names in id order. Default: those of `train`, sorted."),
+            doc("Class names in id order. Default: those that the files name, or else those of `train`, sorted."),
         ] = None
         unlabelled: Annotated[
             str | int | None, doc("A value that is no class, such as GLUE's -1. It acts as -100.")
@@ -61,14 +65,24 @@ class ClassField(Field):
         if len(set(self.listed)) < len(self.listed):
             yield ".classes", "a class is listed twice."
 
-    def numbered(self, names: pa.Array, groups: np.ndarray, encoded: Encoded) -> Ragged:
+    def _names_of_numbers(self, rows: Rows, encoded: Encoded) -> dict[str, str]:
+        """Where rows hold class numbers, and their file or `classes` has the names. `datasets` writes -1 for none."""
+        declared, listed = rows.class_names.get(self.columns[0]), self.listed
+        if declared and (not listed or set(declared) & set(listed)):
+            encoded.declared = declared
+            return {str(number): name for number, name in enumerate(declared)} | {"-1": str(IGNORED)}
+        is_named = not any(name.lstrip("-").isdecimal() for name in listed)
+        return {str(number): name for number, name in enumerate(listed)} if is_named else {}
+
+    def numbered(self, rows: Rows, names: pa.Array, groups: np.ndarray, encoded: Encoded) -> Ragged:
         """Sets `encoded.classes`. An empty name becomes BLANK, and `unlabelled` becomes -100."""
         coded = pc.utf8_trim_whitespace(names).dictionary_encode()
-        found = coded.dictionary.to_pylist()
         fixed = {"": BLANK, str(IGNORED): IGNORED}
         if self.settings.unlabelled is not None:
             fixed[spelled_class(self.settings.unlabelled)] = IGNORED
-        encoded.classes = [each for each in found if each not in fixed]
+        meant = self._names_of_numbers(rows, encoded)
+        found = [each if each in fixed else meant.get(each, each) for each in coded.dictionary.to_pylist()]
+        encoded.classes = [each for each in dict.fromkeys(found) if each not in fixed]
         numbers = {each: number for number, each in enumerate(encoded.classes)} | fixed
         codes = Ragged(np.array([numbers[each] for each in found], np.int32)[coded.indices.to_numpy()], groups)
         if allowed := dict.fromkeys(self.listed):
@@ -83,7 +97,8 @@ class ClassField(Field):
         return codes
 
     def finish(self, info: FieldInfo, learned: Learned) -> None:
-        info.classes = self.listed or sorted_classes(learned.classes)
+        further = learned.classes.difference(learned.declared)
+        info.classes = self.listed or [*learned.declared, *(sorted if learned.declared else sorted_classes)(further)]
         # pandas writes 1.0 for 1 in a column that has a gap. But 250 and 250.0 may be two codes.
         whole = {each for each in info.classes if each.removeprefix("-").isdecimal() and not self.settings.classes}
         if twice := next((each for each in info.classes if each.endswith(".0") and each[:-2] in whole), None):
@@ -111,7 +126,7 @@ class Label(ClassField):
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, column, optional = Encoded(), self.columns[0], self.settings.optional
         names = strings(rows.columns[column], column, encoded, optional, class_name)
-        codes = self.numbered(names, np.arange(len(rows) + 1), encoded).values
+        codes = self.numbered(rows, names, np.arange(len(rows) + 1), encoded).values
         for row in np.flatnonzero(codes == BLANK).tolist():
             note_missing(encoded, row, column, optional)
         encoded.arrays[self.name] = Ragged.one_each(np.where(codes == BLANK, IGNORED, codes))
@@ -136,9 +151,11 @@ class Multilabel(ClassField):
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, column, optional = Encoded(), self.columns[0], self.settings.optional
         split = methodcaller("split", self.settings.separator)
-        codes = self.numbered(
-            *string_lists(rows.columns[column], column, encoded, optional, split, class_name), encoded
-        )
+        names, groups = string_lists(rows.columns[column], column, encoded, optional, split, class_name, is_text=False)
+        flags = Ragged(pc.is_in(names, pa.array(["0", "1"])).to_numpy(zero_copy_only=False), groups)
+        for row in np.flatnonzero((flags.lengths > 2) & (flags.row_sums() == flags.lengths)).tolist():
+            encoded.reject(row, f"{self.name} is a list of 0 and 1, not of classes.\nTo serve it as it is, use type: number.")
+        codes = self.numbered(rows, names, groups, encoded)
         real = codes.values >= 0
         classes, missing = (
             Ragged.from_lengths(codes.values[real], codes.with_values(real).row_sums()),

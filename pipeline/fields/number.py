@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from pipeline.config.settings import doc
-from pipeline.errors import quoted
+from pipeline.errors import InputError, quoted
 from pipeline.fields.base import Encoded, Field
 from pipeline.fields.values import BadValue, each_value, spelled_list, usual_tail
 from pipeline.ragged import Ragged
@@ -21,6 +21,7 @@ _SPELLINGS = {
     )
     for mark, groups in ((".", ","), (",", "."))
 }
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
 
 
 def _read(text: str, mark: str) -> Decimal | None:
@@ -30,18 +31,9 @@ def _read(text: str, mark: str) -> Decimal | None:
     return Decimal(re.sub(rf"[^-+eE\d{mark}]", "", text).replace(",", "."))
 
 
-def _decimal_mark(values: list[Any]) -> str | None:
-    """The mark that some of the values need and none contradicts. None if `1,234` could be read both ways."""
-    texts = [value for value in values if isinstance(value, str)]
-    if not any("," in text for text in texts):
-        return "."
-    needed = {
-        mark
-        for text in set(texts)
-        for mark, other in (".,", ",.")
-        if _read(text, other) is None and _read(text, mark) is not None
-    }
-    return needed.pop() if len(needed) == 1 else None
+def _mark_of(text: str) -> str | None:
+    """The decimal mark that a value shows by itself. None for `1,234`."""
+    return "." if "," not in text or _read(text, ",") is None else "," if _read(text, ".") is None else None
 
 
 class Number(Field):
@@ -49,11 +41,19 @@ class Number(Field):
 
     class Settings(Field.Settings, frozen=True, kw_only=True):
         dtype: Annotated[Literal["float32", "float64", "int64"], doc("As served.")] = "float32"
-        decimal: Annotated[Literal[".", ","] | None, doc("The decimal mark. Needed only for values like `1,234`.")] = (
+        decimal: Annotated[Literal[".", ","] | None, doc("The decimal mark. Needed for values like `1,234`.")] = (
             None
         )
 
     settings: Settings
+
+    learns_its_shape = True
+
+    def notes(self, counts: Mapping[str, int]) -> list[str]:
+        if len(counts) > 1:
+            problem = f"{self.name} has numbers with a decimal comma, and others like 1.250, where the point is ambiguous."
+            raise InputError(f"{problem}\nSet decimal to ',' or '.'.")
+        return []
 
     def outputs(self) -> Layout:
         dtype = self.settings.dtype
@@ -64,19 +64,18 @@ class Number(Field):
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
         encoded, column = Encoded(), self.columns[0]
         values = as_list(rows.columns[column])
-        mark = self.settings.decimal or _decimal_mark(values)
+        commas, points = list[str](), list[str]()
         whole = self.settings.dtype == "int64"
         largest = 2**63 - 1 if whole else float(np.finfo(self.settings.dtype).max)
 
         def scalar(value: Any) -> int | float:
             number: Any = value
             if isinstance(value, str):
-                if mark is None and "," in value and _read(value, ",") is not None:
+                if (mark := self.settings.decimal or _mark_of(value)) is None:
                     raise BadValue(f"holds {quoted(value)}, where the comma is ambiguous.\nSet decimal to ',' or '.'.")
-                if mark == "," and not self.settings.decimal and "." in value and _read(value, ".") is not None:
-                    # A file or block that happens to have no comma would read the same text as a fraction.
-                    raise BadValue(f"holds {quoted(value)}, where the point is ambiguous.\nSet decimal to ',' or '.'.")
-                number = _read(value, mark or ".")
+                if not self.settings.decimal and (mark == "," or _THOUSANDS.fullmatch(value)):
+                    (commas if mark == "," else points).append(value)
+                number = _read(value, mark)
             if (
                 not isinstance(number, int | float | Decimal)
                 or not -largest <= number <= largest
@@ -93,8 +92,11 @@ class Number(Field):
             return None if value in ("", []) else list(map(scalar, value)) if isinstance(value, list) else scalar(value)
 
         numbers = each_value(values, column, encoded, self.settings.optional, convert, [])
+        kept = next((row for row in range(len(rows)) if row not in encoded.bad), 0)
+        encoded.count("commas", kept, len(commas))
+        encoded.count("points", kept, len(points))
         shapes = [(len(number),) if isinstance(number, list) else () for number in numbers]
-        encoded.tail = usual_tail(self.name, shapes, encoded)
+        encoded.tail = usual_tail(self, shapes, encoded)
         lists = [number if isinstance(number, list) else [number] for number in numbers]
         encoded.arrays[self.name] = Ragged.from_lists(lists, self.settings.dtype)
         return encoded

@@ -15,6 +15,8 @@ from pipeline.ragged import Ragged, offsets_of, positions_within, renumbered
 from pipeline.sources.rows import Rows
 from pipeline.storage.layout import IGNORED, ArraySpec, Layout
 
+_PIECES = {"B": "BII", "S": "BIE", "E": "IIE", "U": "BIL", "L": "IIL"}  # in the BIO, BIOES and BILOU schemes
+
 
 class Tags(ClassField):
     """`f`, padded with -100. The text field gains `_word_starts`, `_word_ends` and `_word_lengths`."""
@@ -56,9 +58,9 @@ class Tags(ClassField):
             starts = np.repeat(offsets[:-1], words.starts.lengths) + words.starts.values
             if self.settings.align == "all":
                 pieces = words.ends.values - words.starts.values
-                encoded.implied_classes = self._inside_tags(encoded)
-                inside = renumbered(tags, encoded.implied_classes)
-                result.values[np.repeat(starts, pieces) + positions_within(pieces)] = np.repeat(inside, pieces)
+                first, middle, last = (renumbered(tags, table) for table in self._piece_tags(encoded))
+                result.values[np.repeat(starts, pieces) + positions_within(pieces)] = np.repeat(middle, pieces)
+                result.values[starts + pieces - 1], tags = last, np.where(pieces > 1, first, tags)
             result.values[starts] = tags
         encoded.arrays[self.name] = result
         encoded.supervised = result.with_values(result.values != IGNORED).row_sums()
@@ -67,8 +69,8 @@ class Tags(ClassField):
     def _by_word(self, rows: Rows, word_counts: np.ndarray, encoded: Encoded) -> np.ndarray:
         """A class for every word of the block; -100 in rows that have none or are bad."""
         column, settings = self.columns[0], self.settings
-        names, groups = string_lists(rows.columns[column], column, encoded, settings.optional, str.split, class_name)
-        codes = self.numbered(names, groups, encoded)
+        names, groups = string_lists(rows.columns[column], column, encoded, settings.optional, str.split, class_name, is_text=False)
+        codes = self.numbered(rows, names, groups, encoded)
         fits = codes.lengths == word_counts
         for row in np.flatnonzero(~fits).tolist():
             if settings.optional and not codes.lengths[row]:
@@ -82,16 +84,18 @@ class Tags(ClassField):
         tags[np.repeat(fits, word_counts)] = codes.values[np.repeat(fits, codes.lengths)]
         return tags
 
-    def _inside_tags(self, encoded: Encoded) -> list[int]:
-        """For each class, the one that a word's later pieces get: I-LOC for B-LOC, and any other its own."""
+    def _piece_tags(self, encoded: Encoded) -> list[list[int]]:
+        """For each class, those of the first, a middle and the last piece of a word that has several."""
         assert encoded.classes is not None
         listed, numbers = set(self.listed), {name: number for number, name in enumerate(encoded.classes)}
-        insides = []
-        for name in encoded.classes:
-            inside = "I" + name[1:] if name[:2] in ("B-", "B_") or name == "B" else name
-            insides.append(numbers.setdefault(inside if inside in listed or not listed else name, len(numbers)))
+        tables: list[list[int]] = [[], [], []]
+        for number, name in enumerate(encoded.classes):
+            letters = _PIECES.get(name[0]) if name[1:2] in ("-", "_") or name == "B" else None
+            for table, tag in zip(tables, [letter + name[1:] for letter in letters or name[0] * 3], strict=True):
+                table.append(numbers.setdefault(tag if tag in listed or not listed else name, len(numbers)))
+                encoded.implied_classes.append((number, table[-1]))
         encoded.classes = list(numbers)
-        return insides
+        return tables
 
     def show(self, example: Example) -> Shown:
         of, arrays = self.settings.of, example.arrays

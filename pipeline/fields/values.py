@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import quoted
-from pipeline.fields.base import Encoded
+from pipeline.fields.base import Encoded, Field
 from pipeline.ragged import offsets_of
 from pipeline.sources.rows import Column, as_list
 
@@ -120,13 +120,17 @@ def string_lists(
     optional: bool,
     split: Callable[[str], list[str]],
     convert: Callable[[Any], str] = scalar_text,
+    is_text: bool = True,
 ) -> Lists:
-    """A list is taken as it is, a string that spells a list is parsed, and any other string is `split`."""
+    """A list is taken as it is, a string that spells a list is parsed, and any other string is `split`.
+
+    Text such as `[ 12 ]` is no list, as Python and JSON spell a list of strings with a quote right after the bracket.
+    """
 
     def items(value: Any) -> list[str] | None:
         if optional and isinstance(value, str) and not value:  # A table has no other way to say null.
             return None
-        if isinstance(value, str):
+        if isinstance(value, str) and (not is_text or value.startswith(("['", '["', "[]", "[["))):
             value = spelled_list(value)
         return list(map(convert, value)) if isinstance(value, list) else split(convert(value))
 
@@ -154,12 +158,12 @@ def spelled_list(text: str) -> Any:
     return text
 
 
-def usual_tail(name: str, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:
+def usual_tail(field: Field, shapes: Sequence[tuple[int, ...]], encoded: Encoded) -> tuple[int, ...] | None:
     """The shape that most rows have. The others are bad."""
     given = {row: shape for row, shape in enumerate(shapes) if row not in encoded.bad and row not in encoded.missing}
     if not given:
         return None
-    usual = Counter(given.values()).most_common(1)[0][0]
+    name, usual = field.name, Counter(given.values()).most_common(1)[0][0] if field.shape is None else field.shape
     for row, shape in given.items():
         if shape != usual:
             encoded.reject(

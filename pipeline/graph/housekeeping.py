@@ -9,11 +9,12 @@ from pipeline.config import LazyStrategy
 from pipeline.errors import DatasetError
 from pipeline.files import STORE, Lock
 from pipeline.graph.planning import STAGES, renewed
+from pipeline.sources.base import TABLES, is_saved_table
 from pipeline.stages.task import TaskGraph, read_graph
 from pipeline.storage.artifacts import RECEIPT
 from pipeline.storage.manifest import MANIFEST, read_manifest
 
-_OWN_NAME = re.compile(r"(\w+-(.+-)?)?(?P<key>[0-9a-f]{20})(-\d+|\.json|\.log)?")
+_OWN_NAME = re.compile(r"(\w+-(.+-)?)?(?P<key>[0-9a-f]{20})(-\d+|\.jsonl?|\.arrow|\.log)?")
 
 
 def build_lock(results: Path) -> Lock:
@@ -24,6 +25,7 @@ def _kept_keys(graph: TaskGraph, home: Path) -> set[str]:
     if graph.dataset.lazy == LazyStrategy.ALL:  # Its loaders run the tasks of this release.
         graph = renewed(graph, graph.project_root(home.absolute()))
     keys = {task.key for task in graph.tasks if task.kept} | set(graph.listings)
+    keys |= {Path(path).stem for path in graph.digests if is_saved_table(path)}
     return keys | {graph.first_use_key(task) for task in graph.tasks if task.stage == "plans"}
 
 
@@ -67,7 +69,7 @@ def unneeded(results: Path) -> list[Path]:
         folders = [*sorted(stages), "recipes", *([] if unsure else ["tokenizers"])]
         found += [path for name in folders for path, key in _own(home / name) if key not in keys]
     return found + [
-        path for name in (*sorted(stages), "logs") for path, key in _own(results / STORE / name) if key not in shared
+        path for name in (*sorted(stages), "logs", TABLES) for path, key in _own(results / STORE / name) if key not in shared
     ]
 
 

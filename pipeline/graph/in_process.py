@@ -15,6 +15,7 @@ from pipeline.errors import ConfigError, DatasetError
 from pipeline.graph.build import Build, checked_config, load_config, run_logged
 from pipeline.graph.progress import Progress
 from pipeline.graph.upload import upload
+from pipeline.sources.tables import is_table, saved
 from pipeline.stages.base import MAX_THREADS
 
 
@@ -23,12 +24,15 @@ def build(
 ) -> dict[str, Path]:
     """Build the datasets of a config, which is a dict or the path of a YAML file. Returns the folder of each.
 
-    The cache, the lock and the bytes are those of the workflow. Unless `quiet`, progress and a summary go to stderr.
+    A split may be a list of dicts, a pyarrow `Table`, a pandas frame or a `datasets.Dataset`. The cache, the lock
+    and the bytes are those of the workflow. Unless `quiet`, progress and a summary go to stderr.
     """
     try:
-        settings = msgspec.to_builtins(config, enc_hook=os.fspath)
+        settings = msgspec.to_builtins(_with_saved_tables(config) if isinstance(config, Mapping) else config, enc_hook=os.fspath)
     except (TypeError, RecursionError) as error:
-        raise ConfigError(f"A config holds only dicts, lists, strings, paths and numbers: {error}.") from None
+        raise ConfigError(f"A config holds only dicts, lists, strings, paths, numbers and tables: {error}.") from None
+    except OSError as error:
+        raise DatasetError(f"{error}\nPut that right, and run the build again.") from None
     if not isinstance(settings, dict | str) or not (threads is None or (isinstance(threads, int) and threads > 0)):
         raise ConfigError("build takes a dict or the path of a config file, and 1 or more threads.")
     try:
@@ -39,6 +43,19 @@ def build(
     except OSError as error:
         raise DatasetError(f"{error}\nPut that right, and run the build again.") from None
     return {name: whole.artifacts.path(name) for name in whole.workspaces}
+
+
+def _with_saved_tables(config: Mapping[str, Any]) -> dict[str, Any]:
+    def entries(value: Any) -> Any:
+        return value.items() if isinstance(value, Mapping) else ()
+
+    results, datasets = Path(config.get("results", "results")), {}
+    for name, dataset in entries(config.get("datasets")):
+        splits = entries(dataset.get("splits") if isinstance(dataset, Mapping) else None)
+        where = f"datasets.{name}.splits"
+        paths = {str(split): saved(own, results, f"{where}.{split}") if is_table(own) else own for split, own in splits}
+        datasets[name] = {**dataset, "splits": paths} if paths else dataset
+    return {**config, "datasets": datasets} if datasets else dict(config)
 
 
 def _run(whole: Build, threads: int, quiet: bool) -> None:

@@ -12,7 +12,8 @@ from pipeline.files import STORE
 from pipeline.graph.likeness import take_from_model
 from pipeline.object_store import is_remote
 from pipeline.sources.inputs import Inputs
-from pipeline.sources.reading import code_files, open_source
+from pipeline.sources.matching import identity
+from pipeline.sources.reading import code_files, open_source, own_source
 from pipeline.stages.base import Stage, Workspace
 from pipeline.stages.counts import Counts
 from pipeline.stages.downloads import Downloads
@@ -88,6 +89,7 @@ def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs, like: 
         if not graph.parts[split]:
             raise ConfigError(f"datasets.{name}.splits.{split}: its source has no parts.")
         settings_files += code_files(dataset, split, Path())
+    _refuse_test_files_in_training(graph)
     for owner, users in fields.tokenizer_users.items():
         if isinstance(users[0].tokenizer, Pretrained) and owner not in graph.tokenizers:
             graph.tokenizers[owner] = pretrained_files(users[0].tokenizer, Path(results, STORE, "hub"))
@@ -95,11 +97,26 @@ def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs, like: 
     for path in [*settings_files, *(path for field in fields for path in fields.input_files(field))]:
         inputs.digest(path)
     if dataset.lazy == LazyStrategy.ALL and any(map(is_remote, graph.digests)):
-        raise ConfigError(f"datasets.{name}.lazy: only a build fetches s3:// files, so `all` cannot.")
+        raise ConfigError(f"datasets.{name}.lazy: only a build fetches remote files, so `all` cannot.")
     if _cut_by_listings(workspace, inputs):
         _split_off_holdouts(graph)
         _add_tasks(workspace)
     return workspace
+
+
+def _refuse_test_files_in_training(graph: TaskGraph) -> None:
+    """A folder or a glob may take in another split's file. One that is named in both splits is meant."""
+    dataset, training = graph.dataset, graph.dataset.training_split
+    if dataset.read.split_column or "{split}" in (dataset.read.records or "") or own_source(dataset, training):
+        return
+    given = dataset.splits[training]
+    groups = given.values() if isinstance(given, dict) else [given]
+    named = {identity(path) for paths in groups for path in ([paths] if isinstance(paths, str) else paths)}
+    others = {identity(p): s for s in dataset.splits if dataset.splits[s] != given for p in graph.source_names(s)}
+    for path in graph.source_names(training) if others else ():
+        if (split := others.get(identity(path))) and identity(path) not in named:
+            problem = f"{path} is the data of {split}, but {training} matches it too."
+            raise ConfigError(f"datasets.{graph.name}.splits: {problem}\nNarrow the glob, or list the files of {training}.")
 
 
 def _cut_by_listings(workspace: Workspace, inputs: Inputs) -> bool:

@@ -8,6 +8,7 @@ import yaml
 
 from pipeline.config import Read
 from pipeline.init.proposal import Proposal
+from pipeline.init.splits import split_named
 
 _ADVICE = {
     "text": "other kinds: char, bpe, unigram, wordpiece, {kind: pretrained, name: ...}; max_length truncates",
@@ -50,8 +51,9 @@ def config_text(name: str, proposal: Proposal) -> str:
     read = {key: value for key, value in msgspec.to_builtins(proposal.read).items() if value != defaults[key]}
     lines = ["# Build with `prepad build`. Paths are relative to the folder that you run it in.", "datasets:"]
     lines += [f"  {_flow(name)}:  # built into results/{name}/", "    splits:"]
-    lines += [f"      {split}: {_flow(files)}" for split, files in proposal.splits.items()]
-    if "valid" not in proposal.splits:
+    lines += [f"      {_flow(split)}: {_flow(files)}" for split, files in proposal.splits.items()]
+    lines += [f"      # files not used: {_flow(proposal.ignored[:10])}"] if proposal.ignored else []
+    if "train" in proposal.splits and not any(split_named(split) == "valid" for split in proposal.splits):
         lines.append("    # holdout: {valid: 0.05}  # splits a validation set off train")
     lines += [f"    read: {_flow(read)}"] if read else []
     lines.append("    fields:")

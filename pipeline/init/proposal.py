@@ -1,34 +1,29 @@
-"""Guess splits and fields from a user's files."""
+"""From a user's files to the settings of a dataset."""
 
 import os
-import re
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import mean
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from pipeline.config import Read
-from pipeline.errors import InputError, listed
-from pipeline.fields.label import sorted_classes
-from pipeline.fields.values import is_missing, spelled_class, spelled_list
-from pipeline.init.sampling import Columns, is_conversation, propose_read, sample_columns
-from pipeline.sources.base import Piece
-from pipeline.sources.files import COMPRESSIONS, Files
+from msgspec.structs import replace
 
-CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SPLIT_WORD = re.compile(
-    r"(?:(?P<train>train(?:ing|val)?)|(?P<valid>(?:news)?dev(?:el|elopment)?|val(?:id|idation)?|eval(?:uation)?)"
-    r"|(?P<test>(?:news|dev)?test(?:ing|[ab])?))(?:set|data)?"
-)
-_INSTRUCTIONS = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-)
-_AUDIO = re.compile(r".*\.(wav|flac|ogg|opus|mp3|aiff?|sph)", re.IGNORECASE)
-_IDENTIFIER = re.compile(r"(.*[\W_])?(id|idx|index|uuid|url|date|time|timestamp)|unnamed.*|", re.IGNORECASE)
-_TARGET = re.compile(r"label|class|categor|target|intent|sentiment|tag|topic", re.IGNORECASE)
-Settings = dict[str, Any]
+from pipeline.config import Read
+from pipeline.errors import InputError, listed, quoted
+from pipeline.init.chat import chat_fields
+from pipeline.init.fields import Settings, allow_for_all_splits, columns_used, plain_fields
+from pipeline.init.formats import document_of, format_of, proposed_read, split_keys
+from pipeline.init.sampling import Sample, sample_of, with_lists
+from pipeline.init.splits import Arrangement, arranged, data_files, split_named
+from pipeline.object_store import ObjectStore, is_remote
+from pipeline.sources.files import Files, piece_for
+from pipeline.sources.formats.streams import RawFile
+from pipeline.sources.rows import FOLDER
+
+_CHOICES = "Give --format as one of jsonl, json, csv, tsv, text, fasttext or conll, or write the config by hand."
+_SPLIT_COLUMNS = "split", "set", "subset", "partition", "fold"
 
 
 @dataclass
@@ -36,218 +31,91 @@ class Proposal:
     splits: dict[str, Any]
     read: Read
     fields: dict[str, Settings]
-    unused: list[str]
+    unused: list[str]  # columns
+    ignored: list[str]  # files
 
 
-def propose(paths: list[str], read: Read, tokenizer: str | None) -> Proposal:
-    splits = _splits(Files(paths, read).pieces())
-    sources = {name: Files(files, read).pieces() for name, files in splits.items()}
-    read = propose_read(sources["train"][0], read)
-    samples = {name: _with_lists(sample_columns(own, read)) for name, own in sources.items()}
-    pretrained = {"kind": "pretrained", "name": tokenizer} if tokenizer else None
-    columns = samples["train"]
-    if sources["train"][0].format == "conll":
-        columns = {name: columns[name] for name in ("words", "tags") if name in columns}
-    fields, used = _chat(columns, pretrained) or _plain(columns, pretrained)
-    if not any(settings["type"] in ("text", "chat", "document", "audio", "array") for settings in fields.values()):
-        raise InputError(f"{paths[0]}: no column looks like text or audio. Columns found: {listed(columns)}.")
-    for name, settings in fields.items():
-        _allow_for_other_splits(settings, settings.get("column", name), samples)
-    return Proposal(splits, read, fields, [name for name in columns if name not in used])
+def propose(arguments: list[str], read: Read, tokenizer: str | None) -> Proposal:
+    store = ObjectStore()
+    with tempfile.TemporaryDirectory() as downloads:
+
+        @cache
+        def local_path(path: str) -> str:
+            if not is_remote(path):
+                return path
+            store.download(path, copy := Path(downloads, os.urandom(8).hex()))
+            return str(copy)
+
+        return _Guesser(read, store, local_path).proposal(arguments, tokenizer)
 
 
-def _with_lists(columns: Columns) -> Columns:
-    """Read a column as lists if each of its cells spells one."""
-    for name, values in columns.items():
-        if all(isinstance(value, str) and value[:1] in ("", "[") for value in values) and any(values):
-            lists = [spelled_list(value) if value else None for value in values]
-            columns[name] = values if any(isinstance(each, str) for each in lists) else lists
-    return columns
+class _Guesser:
+    def __init__(self, read: Read, store: ObjectStore, local_path: Callable[[str], str]) -> None:
+        self._given, self._store, self._local_path = read, store, local_path
+        self._format = cache(self._format_of)
+
+    def _file(self, path: str) -> RawFile:
+        return Files([], self._given, self._local_path).raw_files(piece_for(path, self._given))[0]
+
+    def _format_of(self, path: str) -> str:
+        by_ending = piece_for(path, self._given).format
+        return by_ending if self._given.format or by_ending not in ("text", "tsv") else format_of(self._file(path), by_ending)
+
+    def _read(self, arrangement: Arrangement) -> Read:
+        """A document that holds several splits changes the arrangement."""
+        first = next(iter(arrangement.splits.values()))
+        if isinstance(first, dict):
+            return self._given
+        if arrangement.class_column:
+            return replace(self._given, format="text", unit="file" if arrangement.class_column == FOLDER else "line")
+        path = Files(first, self._given).pieces(self._store)[0].paths[0]
+        read = proposed_read(self._file(path), replace(self._given, format=self._format(path)))
+        if "{split}" in (read.records or ""):
+            keys = sorted(split_keys(document_of(self._file(path))), key=lambda key: key != "train")
+            arrangement.splits = dict.fromkeys(keys, first)
+        return read
+
+    def _sample(self, split: str, given: Any, read: Read, class_column: str | None) -> Sample:
+        files = Files(given, replace(read, records=read.records and read.records.replace("{split}", split)), self._local_path)
+        sample = sample_of(files, files.pieces(self._store), class_column)
+        return sample._replace(columns=with_lists(sample.columns))
+
+    def proposal(self, arguments: list[str], tokenizer: str | None) -> Proposal:
+        arrangement = arranged(data_files(arguments, self._store), self._format)
+        read = self._read(arrangement)
+        splits = arrangement.splits
+        samples = {name: self._sample(name, own, read, arrangement.class_column) for name, own in splits.items()}
+        columns = dict(next(iter(samples.values())).columns)
+        if len(splits) == 1 and (column := _split_column(columns)):
+            names = sorted(set(columns.pop(column)), key=lambda name: (name != "train", name))
+            splits, read = dict.fromkeys(names, next(iter(splits.values()))), replace(read, split_column=column)
+        if read.format == "conll":
+            columns = {name: columns[name] for name in ("words", "tags") if name in columns}
+        if read.format == "fasttext":
+            columns.pop("label" if any(isinstance(each, list) for each in columns["label"]) else "labels")
+        pretrained = {"kind": "pretrained", "name": tokenizer} if tokenizer else None
+        fields = chat_fields(columns, pretrained) or plain_fields(columns, pretrained)
+        _refuse_nonsense(arguments[0], read, splits, columns, fields)
+        for name, settings in fields.items():
+            allow_for_all_splits(name, settings, samples)
+        used = columns_used(fields)
+        return Proposal(splits, read, fields, [name for name in columns if name not in used], arrangement.ignored)
 
 
-def _split_of(path: str) -> str:
-    """By the last word of the file's name that names a split, or else by its folder's whole name."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", os.path.basename(path))
-    for word in [*reversed(words), os.path.basename(os.path.dirname(path))]:
-        if match := _SPLIT_WORD.fullmatch(word.lower()):
-            return str(match.lastgroup)
-    return "train"
-
-
-def _splits(sources: list[Piece]) -> dict[str, Any]:
-    groups: dict[str, list[Piece]] = {}
-    for source in sources:
-        groups.setdefault(_split_of(source.paths[0]), []).append(source)
-    if "train" not in groups:
-        groups["train"] = groups.pop("valid" if "valid" in groups else "test")
-    return {name: _files(groups[name]) for name in ("train", "valid", "test") if name in groups}
-
-
-def _files(sources: list[Piece]) -> Any:
-    """Two text files such as train.en and train.de are line-aligned."""
-    paths = [source.paths[0] for source in sources]
-    bare = [os.path.splitext(path)[0] if os.path.splitext(path)[1].lower() in COMPRESSIONS else path for path in paths]
-    stems, endings = zip(*map(os.path.splitext, bare), strict=True)
-    if (
-        len(paths) == len(set(endings)) == 2
-        and len(set(stems)) == 1
-        and {source.format for source in sources} == {"text"}
-    ):
-        return dict(zip(("source", "target"), paths, strict=True))
-    return paths[0] if len(paths) == 1 else paths
-
-
-def _chat(columns: Columns, tokenizer: Settings | None) -> tuple[dict[str, Settings], set[str]] | None:
-    found: Settings = next(({"column": name} for name, values in columns.items() if is_conversation(values[0])), {})
-    for prompt, completion in _INSTRUCTIONS:
-        if prompt in columns and completion in columns and (not found or found.get("column") == prompt):
-            found = {
-                "prompt": [prompt, *(name for name in ("input", "context") if name in columns)],
-                "completion": completion,
-            }
-    if not found:
-        return None
-    found |= {name: name for name in ("system", "tools") if name in columns}
-    used = {name for value in found.values() for name in (value if isinstance(value, list) else [value])}
-    return {
-        "chat": {"type": "chat", "tokenizer": tokenizer or {"kind": "pretrained", "name": CHAT_TOKENIZER}} | found
-    }, used
-
-
-def _plain(columns: Columns, tokenizer: Settings | None) -> tuple[dict[str, Settings], set[str]]:
-    kinds = {name: kind for name in columns if (kind := _kind(name, columns))}
-    speech = "audio" in kinds.values()
-    has_target = any(_TARGET.search(name) for name, kind in kinds.items() if kind in ("label", "multilabel", "number"))
-    fields: dict[str, Settings] = {}
-    names: dict[str, str] = {}
-    owner = None
-    for column, kind in sorted(
-        kinds.items(),
-        key=lambda item: ("audio", "array", "text").index(item[1]) if item[1] in ("audio", "array", "text") else 3,
-    ):
-        if (speech and column in ("duration", "offset")) or (
-            has_target and kind in ("label", "number") and not _TARGET.search(column)
-        ):
-            continue
-        name = "audio" if kind == "audio" else re.sub(r"\W+", "_", column.lower()).strip("_")[:60] or kind
-        name = re.sub(r"^(\d+)_(.+)", r"\2\1", name)
-        while name in fields or name in ("row", "labels"):
-            name += "_"
-        names[column], settings = name, dict[str, Any](type=kind) | ({} if name == column else {"column": column})
-        if kind in ("text", "document"):
-            spaced = any(" " in str(value) for value in columns[column][:200]) or str(columns[column][0]).isascii()
-            own = tokenizer or {
-                "kind": "word" if spaced and not speech and not _is_unspaced(columns[column]) else "char"
-            }
-            settings["tokenizer"] = (
-                {"kind": "shared", "field": owner} if owner else own | ({"blank": True} if speech else {})
-            )
-            owner = owner or name
-            settings |= (
-                {"bos": not tokenizer, "eos": True, "labels": "teacher_forcing"}
-                if column == "target" and "source" in columns
-                else {}
-            )
-        if kind == "tags":
-            settings["of"] = names[_words_for(column, columns) or ""]
-        fields[name] = settings
-    return fields, set(names)
-
-
-def _is_unspaced(values: list[Any]) -> bool:
-    """Chinese, Japanese and Thai."""
-    text = "".join(map(str, values[:200]))
-    return len(re.findall("[\u0e00-\u0e7f\u3040-\u9fff]", text)) > len(text) / 3
-
-
-def _words_for(name: str, columns: Columns) -> str | None:
-    """The column of word lists that this one has an item for each word of."""
-    for other, words in columns.items():
-        if other != name and other in ("words", "tokens") and name not in ("words", "tokens"):
-            pairs = zip(columns[name], words, strict=True)
-            if all(isinstance(a, list) and isinstance(b, list) and len(a) == len(b) for a, b in pairs):
-                return other
+def _split_column(columns: dict[str, list[Any]]) -> str | None:
+    for name in (name for name in columns if name.lower() in _SPLIT_COLUMNS):
+        values = set(map(str, columns[name]))
+        if len(values) > 1 and all(map(split_named, values)):
+            return name
     return None
 
 
-def _kind(name: str, columns: Columns) -> str | None:
-    values = [value for value in columns[name] if not is_missing(value) and value != ""]
-    if not values or _IDENTIFIER.fullmatch(name):
-        return None
-    if all(isinstance(value, list) for value in values):
-        items = [item for value in values for item in value]
-        if not items or not all(isinstance(item, str | int | float) for item in items):
-            return None
-        if name in ("words", "tokens"):
-            return "text"
-        if _words_for(name, columns):
-            return "tags"
-        if any(isinstance(item, float) for item in items):
-            return "number" if len(set(map(len, values))) == 1 else None
-        return "document" if mean(len(str(item)) for item in items) > 25 or _is_unspaced(items) else "multilabel"
-    if not all(isinstance(value, str | int | float) for value in values):
-        return None
-    texts = list(map(spelled_class, values))
-    distinct = len(set(texts))
-    if all(map(_AUDIO.fullmatch, texts)):
-        return "audio"
-    if all(text.lower().endswith(".npy") for text in texts):
-        return "array"
-    if distinct == 1 and len(texts) > 20 and not _TARGET.search(name):
-        return None
-    few = distinct <= max(2, len(texts) // 4) and distinct <= 2000
-    if (
-        all(re.fullmatch(r"\d+(,\d+)*", text) for text in texts)
-        and any("," in text for text in texts)
-        and len({part for text in texts for part in text.split(",")}) < distinct / 2
-    ):
-        return "multilabel"
-    parts = {part.strip() for text in texts for part in text.split(",")}
-    if _TARGET.search(name) and len(parts) < distinct and not any(map(str.isdecimal, parts)):
-        return "multilabel"
-    if all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", text) for text in texts):
-        whole = all(
-            re.fullmatch(r"[-+]?\d+(\.0)?" if few and _TARGET.search(name) else r"[-+]?\d+", text) for text in texts
-        )
-        return "number" if not whole else "label" if few or _TARGET.search(name) else None
-    words = mean(len(text.split()) for text in texts)
-    if _TARGET.search(name) and words < 3 and "source" not in columns:
-        return "label"
-    if (
-        words >= 4
-        or len(columns) == 1
-        or name in ("text", "source", "target")
-        or (not few and (words >= 2 or _is_unspaced(texts)))
-    ):
-        return "text"
-    return "label" if few and distinct > 1 else None
-
-
-def _allow_for_other_splits(settings: Settings, column: str, samples: dict[str, Columns]) -> None:
-    if settings["type"] == "chat":
-        return
-    by_split = {name: sample.get(column, [None]) for name, sample in samples.items()}
-    blank = ("",) if settings["type"] in ("label", "number", "audio", "array") else ()
-    if any(is_missing(value) or value in blank for values in by_split.values() for value in values):
-        settings["optional"] = True
-    if settings["type"] in ("label", "multilabel", "tags"):
-
-        def items(value: Any) -> list[Any]:
-            return (
-                value
-                if isinstance(value, list)
-                else str(value).split(",")
-                if settings["type"] == "multilabel"
-                else [value]
-            )
-
-        classes = {
-            name: {spelled_class(item) for value in values if not is_missing(value) for item in items(value)}
-            - {"", "-100"}
-            for name, values in by_split.items()
-        }
-        if {"-1"} in classes.values() and "-1" not in classes["train"]:  # as in GLUE's test splits
-            settings["unlabelled"] = -1
-            classes = {name: own - {"-1"} for name, own in classes.items()}
-        if (union := set().union(*classes.values())) != classes["train"]:
-            settings["classes"] = sorted_classes(union)
+def _refuse_nonsense(path: str, read: Read, splits: Any, columns: dict[str, list[Any]], fields: dict[str, Any]) -> None:
+    seen = listed((f"{name} ({quoted(values[0], 30)})" for name, values in columns.items()), 12)
+    reading = f"{path}, read as {read.format or 'line-aligned text'},"
+    if not fields:
+        raise InputError(f"{reading} has no column that looks like text or audio. Its columns: {seen}.\n{_CHOICES}")
+    if max(map(len, columns.values())) == 1 and (len(columns) > 30 or len(str(columns)) > 20_000):
+        raise InputError(f"{reading} is one large row, with the columns {seen}.\n{_CHOICES}")
+    if len(splits) > 1 and "train" not in splits:
+        raise InputError(f"These files make the splits {listed(splits)}, and none is `train`.\nAdd the training file, or name one file alone.")

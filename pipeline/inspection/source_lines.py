@@ -17,11 +17,13 @@ def source_line(folder: LocalFolder, manifest: Manifest, path: str, line: int) -
         return None
     source = piece_for(path, read)
     digests = Digests(root, root / recipe.results)
-    if source.format == "parquet" or digests.of(path) != recipe.digests[path]:
+    if source.format in ("parquet", "arrow") or read.by_column or digests.of(path) != recipe.digests[path]:
         return None
     if source.format == "json" and digests.size(path) > MAX_RECORD_BYTES // 16:  # It may be a single line.
         return None
-    for text in whole_records(RawFile(path, str(root / path), source.compressions[0], read.encoding)):
+    is_aligned = any(piece.columns for parts in recipe.parts.values() for part in parts for piece in part.pieces)
+    file = RawFile(path, str(root / path), source.compressions[0], read.encoding, ends_lines_at_cr=not is_aligned)
+    for text in whole_records(file):
         if line < text.first_line + text.newlines:
             return text.data.split(b"\n")[line - text.first_line].rstrip(b"\r").decode(errors="replace")
     return None

@@ -1,5 +1,6 @@
 """What every source implements."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -7,8 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pipeline.config import Read, settings
+from pipeline.files import STORE
 from pipeline.sources.inputs import Inputs
 from pipeline.sources.rows import Block, Wanted
+
+TABLES = "tables"  # in the store: tables that were in memory
+
+
+def is_saved_table(path: str) -> bool:
+    return os.path.dirname(path).endswith(f"{STORE}/{TABLES}")
 
 
 class Piece(Struct, frozen=True, omit_defaults=True):
@@ -20,6 +28,11 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     columns: list[str] = []
     start: int = 0  # A range of bytes owns the lines that begin inside it.
     stop: int | None = None
+
+    @property
+    def folder(self) -> str:
+        """What the paths in its rows are relative to."""
+        return "" if is_saved_table(self.paths[0]) else os.path.dirname(self.paths[0])
 
 
 class Part(Struct, frozen=True, omit_defaults=True, rename={"pieces": "sources"}):

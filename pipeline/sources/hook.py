@@ -1,7 +1,9 @@
 """`transform: file.py:function`, the user's own step between reading and tokenizing."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError, quoted
+from pipeline.ragged import positions_within
 from pipeline.sources.rows import ABSENT, Rejection, Rows, Wanted, as_list, rows_from_records
 from pipeline.user_code import UserCode, failure_in
 
@@ -44,25 +47,26 @@ class Hook:
             raise failure_in(self._files, self._root, error) or InputError(f"{self.name}: {error}") from None
         if returned is None or not all(record is None or isinstance(record, dict) for record in returned):
             raise InputError(f"{self.name} must return a list of records, each a dict or None, not {quoted(result)}.")
-        kept = dict(sorted(self._traced(returned, len(rows)).items()))
-        order = np.array(list(kept), np.int64)
-        # Row numbers stand in for lines, to be looked up afterwards.
-        picked = rows_from_records(list(kept.values()), order, wanted)
-        bad = rows.bad + rows.rejections({bad.line: f"after {self.name}, {bad.reason}" for bad in picked.bad})
-        dropped = {row: "the transform filtered it out" for row in range(len(rows)) if row not in kept}
-        origins = rows.lines[picked.lines], bad, rows.sources[picked.lines], rows.places[picked.lines]
-        return Rows(picked.columns, *origins, rows.has_filled_keys), rows.rejections(dropped)
+        traced = sorted(self._traced(returned, len(rows)), key=lambda pair: pair[0])
+        origins, counts = np.array([row for row, _ in traced], np.int64), Counter(row for row, _ in traced)
+        # The records of one row get places of their own, in the order in which they came back.
+        scale = max(counts.values(), default=1)
+        rows = replace(rows, places=rows.places * scale, bad=[b._replace(place=b.place * scale) for b in rows.bad])
+        places = rows.places[origins] + positions_within(np.array(list(counts.values()), np.int64))
+        made = Rows({}, rows.lines[origins], [], rows.sources[origins], places, rows.has_filled_keys)
+        picked = rows_from_records([record for _, record in traced], np.arange(len(traced)), wanted)
+        bad = rows.bad + made.rejections({bad.line: f"after {self.name}, {bad.reason}" for bad in picked.bad})
+        dropped = {row: "the transform filtered it out" for row in range(len(rows)) if row not in counts}
+        return replace(made.take(picked.lines), columns=picked.columns, bad=bad), rows.rejections(dropped)
 
-    def _traced(self, returned: list[Any], count: int) -> dict[int, dict[str, Any]]:
-        kept: dict[int, dict[str, Any]] = {}
+    def _traced(self, returned: list[Any], count: int) -> Iterator[tuple[int, dict[str, Any]]]:
         for position, record in enumerate(returned):
             if record is None:
                 continue
             row = record.get(ROW_KEY, position if len(returned) == count else None)
-            if not isinstance(row, int) or not 0 <= row < count or row in kept:
+            if not isinstance(row, int) or not 0 <= row < count:
                 raise InputError(
-                    f"{self.name} returned records that cannot be traced to their lines.\nReturn at most one record "
-                    f"for each that came in: keep its {ROW_KEY!r} key, or keep the order, with None for a dropped one."
+                    f"{self.name} returned records that cannot be traced to their lines.\nGive each the {ROW_KEY!r} "
+                    "key of the record that it comes from. Or return one for each, with None for a dropped one."
                 )
-            kept[row] = record
-        return kept
+            yield row, record

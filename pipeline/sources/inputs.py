@@ -32,6 +32,7 @@ class Digests:
 
     def __init__(self, root: Path, results: Path) -> None:
         self._root, self._path, self._changed = str(root), results / STORE / "digests.json", False
+        self.store = results / STORE
         self._known: dict[str, tuple[Signature, str]] = {}
         with suppress(OSError, ValueError, msgspec.DecodeError):
             self._known = msgspec.json.decode(self._path.read_bytes(), type=dict[str, tuple[Signature, str]])
@@ -96,7 +97,7 @@ class Inputs:
     """Takes the digest of each file that one dataset is made from, local or remote."""
 
     def __init__(self, local: Digests) -> None:
-        self._local, self.remote = local, ObjectStore()
+        self._local, self.remote = local, ObjectStore(local.store / "hub")
         self.digests: dict[str, str] = {}
 
     def digest(self, path: str, *, required: bool = True) -> str:

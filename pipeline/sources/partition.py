@@ -18,7 +18,8 @@ _COMPRESSION_RATIO = 4  # typical of text
 
 def _can_cut(piece: Piece, read: Read) -> bool:
     """Whether any newline in the file's bytes ends a record, so that jobs can take a range each."""
-    by_line = (piece.format, read.records) == ("jsonl", None) or (piece.format, read.unit) == ("text", "line")
+    by_line = piece.format in ("text", "fasttext") and read.unit == "line"
+    by_line |= piece.format == "jsonl" and not (read.records or read.by_column)
     return by_line and piece.compressions == [None] and is_utf8(read.encoding)
 
 

@@ -1,5 +1,6 @@
 """The rows of one part: read, transformed, and narrowed to the part's share, a block at a time on several threads."""
 
+import copy
 import glob
 import os
 import re
@@ -18,12 +19,13 @@ import xxhash
 from pipeline.config import Dataset
 from pipeline.config.model import Paths
 from pipeline.config.parsing import parse
-from pipeline.errors import InputError
+from pipeline.errors import InputError, quoted
 from pipeline.sources.base import Part, Source
-from pipeline.sources.files import Files, local_matches
+from pipeline.sources.files import Files
 from pipeline.sources.formats.streams import BLOCK_BYTES
 from pipeline.sources.hook import Hook
-from pipeline.sources.rows import Block, Rejection, Rows, Wanted
+from pipeline.sources.matching import matches
+from pipeline.sources.rows import Block, Rejection, Rows, Wanted, as_list
 from pipeline.threads import in_order
 from pipeline.user_code import UserCode
 
@@ -44,7 +46,7 @@ def code_files(dataset: Dataset, split: str, root: Path) -> list[str]:
     references = filter(None, [own_source(dataset, split), dataset.transform])
     files = [path for reference in references for path in UserCode(reference, root).files()]
     for pattern in dataset.transform_files:
-        found = sorted(local_matches(os.path.join(glob.escape(str(root)), os.path.expanduser(pattern)))) or [
+        found = matches(os.path.join(glob.escape(str(root)), os.path.expanduser(pattern))) or [
             str(root / pattern)
         ]
         files += [os.path.relpath(path, root) for path in found]
@@ -58,7 +60,7 @@ def open_source(dataset: Dataset, split: str, root: Path, local_path: Callable[[
     if reference := own_source(dataset, split):
         kind = UserCode(reference, root).load(Source)
         given, annotation = {key: value for key, value in given.items() if key != "type"}, kind.Settings
-    return kind(parse(given, annotation, f"splits.{split}"), dataset.read, lambda path: str(root / local_path(path)))
+    return kind(parse(given, annotation, f"splits.{split}"), dataset.reading_of(split), lambda path: str(root / local_path(path)))
 
 
 class PartReader:
@@ -76,7 +78,7 @@ class PartReader:
     ) -> None:
         self._source, self._part, self._dataset, self._wanted, self._sides = source, part, dataset, wanted, sides
         self._hook = Hook.named(dataset.transform, dataset.read_as(split), root) if dataset.transform else None
-        self._hook_lock = Lock()
+        self._hook_lock, self._split = Lock(), dataset.read_as(split)
         self.newlines = 0
         self.progress = 0.0
 
@@ -98,6 +100,13 @@ class PartReader:
         """This part's own rows of the first block, and of every `step`-th after it. The others are not parsed."""
         return (self._own_share(*take())[0] for take in islice(self._grouped(), 0, None, step))
 
+    def opening_rows(self, count: int) -> Rows | None:
+        """The first rows of the file that this part starts in, whichever share of it the part has."""
+        piece, whole = self._part.pieces[0], copy.copy(self)
+        whole._part = Part([msgspec.structs.replace(piece, start=0, stop=None) if piece.format else piece], 0)
+        rows = next((rows for rows, _ in whole.all_rows() if len(rows)), None)
+        return rows and rows.take(np.arange(min(count, len(rows))))
+
     def refuse(self, bad: list[Rejection]) -> None:
         """Stop at the first bad row, unless the dataset skips them."""
         if bad and self._dataset.on_bad_row == "error":
@@ -113,6 +122,9 @@ class PartReader:
         size = done = 0
         start, stop = self._part.blocks or (0, float("inf"))
         for number, piece in enumerate(self._part.pieces):
+            if group and piece.format in ("parquet", "arrow"):  # It may name its classes in its own way.
+                yield partial(self._parse, group)
+                group, size = [], 0
             for block in self._source.read(piece, wanted):
                 if done >= stop:
                     break
@@ -129,10 +141,21 @@ class PartReader:
 
     def _parse(self, group: list[tuple[int, Block]]) -> Taken:
         rows = Rows.concat([block.parse().from_source(number) for number, block in group])
+        rows = self._of_this_split(rows, column) if (column := self._dataset.read.split_column) else rows
         if not self._hook:
             return rows, []
         with self._hook_lock:  # Users do not write hooks for threads.
             return self._hook(rows, self._wanted)
+
+    def _of_this_split(self, rows: Rows, column: str) -> Rows:
+        names = list(map(str, as_list(rows.columns.get(column, [None] * len(rows)))))
+        strays = {
+            row: f"its {column} is {quoted(name)}, which is not under `splits`.\nAdd that split."
+            for row, name in enumerate(names)
+            if name not in self._dataset.splits and self._split == self._dataset.training_split
+        }
+        own = rows.take(np.flatnonzero([name == self._split for name in names]))
+        return replace(own, bad=rows.bad + rows.rejections(strays))
 
     def _ranged(self) -> Iterator[Callable[[], Taken]]:
         """A few rows at a time. A row that could not be read goes with the one before it."""

@@ -14,6 +14,7 @@ from pipeline.ragged import to_arrow
 # Arrow where the format fixes the type. JSON values stay in a list, as each row may have a type of its own.
 Column: TypeAlias = pa.Array | list[Any]
 ABSENT: Any = object()  # In a whole record, a key that only other records have.
+FILE, FOLDER = "_file", "_folder"  # columns with the names of a row's file, and of the folder that holds that
 
 
 class Wanted(NamedTuple):
@@ -47,6 +48,7 @@ class Rows:
     sources: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     places: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # They order the records of one line.
     has_filled_keys: bool = False  # Whether each object has the keys of all others, with null, as in Parquet.
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, where the file names its numbers
 
     def __post_init__(self) -> None:
         self.places = self.places if len(self.places) else np.arange(len(self))
@@ -82,7 +84,7 @@ class Rows:
             for name, column in self.columns.items()
         }
         sources = self.sources[rows] if len(self.sources) else self.sources
-        return Rows(columns, self.lines[rows], self.bad, sources, self.places[rows], self.has_filled_keys)
+        return replace(self, columns=columns, lines=self.lines[rows], sources=sources, places=self.places[rows])
 
     def without(self, rows: Iterable[int]) -> "Rows":
         dropped = list(rows)
@@ -112,6 +114,7 @@ class Rows:
             np.concatenate([block.sources for block in blocks]),
             np.concatenate([first + block.places for block, first in firsts]),
             any(block.has_filled_keys for block in blocks),
+            blocks[0].class_names,
         )
 
 

@@ -14,7 +14,7 @@ from pipeline.tokenization.settings import Counted, Fitted
 
 
 class Counts(ReadingStage):
-    name, version = "counts", 3
+    name, version = "counts", 4
 
     def tasks(self) -> Iterator[Task]:
         fields = self.workspace.fields

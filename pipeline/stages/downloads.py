@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.errors import InputError
 from pipeline.files import replacing
-from pipeline.object_store import ObjectStore, is_remote
+from pipeline.object_store import ObjectStore, is_on_the_hub, is_remote
 from pipeline.stages.base import Stage
 from pipeline.stages.task import Task
 
@@ -15,8 +15,9 @@ class Downloads(Stage):
     name, is_shared = "downloads", True
 
     def tasks(self) -> Iterator[Task]:
+        """Files of the hub are kept, so that a later build needs no network."""
         for url in filter(is_remote, self.graph.digests):
-            yield self.task((url, self.graph.digests[url]), file=url, kept=False)
+            yield self.task((url, self.graph.digests[url]), file=url, kept=is_on_the_hub(url))
 
     def run(self, task: Task) -> None:
         store = ObjectStore()

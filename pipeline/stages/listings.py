@@ -44,7 +44,7 @@ class Listings(ReadingStage):
     def cut(self, task: Task, inputs: Inputs) -> list[Part]:
         """A listed part as ranges of equal numbers of rows, so that a file of another size moves no border."""
         pieces, listing = self.part(task).pieces, self.artifacts.info(task.folder, Listing)
-        folders = [os.path.dirname(piece.paths[0]) for piece in pieces]
+        folders = [piece.folder for piece in pieces]
         paths = [[os.path.join(folders[piece], name) for name in names if name] for piece, names in listing]
 
         def part_of(rows: tuple[int, int]) -> Part:

@@ -10,6 +10,7 @@ from pipeline.fields.collection import Fields
 from pipeline.object_store import is_remote
 from pipeline.sources.base import Part, Source
 from pipeline.sources.reading import LINKED_ROWS, PartReader, code_files, open_source
+from pipeline.sources.rows import FILE, FOLDER
 from pipeline.stages.base import MAX_THREADS, Stage
 from pipeline.stages.downloads import OBJECT
 from pipeline.stages.task import Task
@@ -33,23 +34,26 @@ class ReadingStage(Stage):
         return open_source(self.dataset, split, self.workspace.root, local_path)
 
     def part_tasks(self, split: str, key: Any, needs: list[str], **details: Any) -> Iterator[Task]:
-        """To `key` comes everything that decides which rows a part has. File names do not."""
+        """To `key` comes everything that decides which rows a part has. File names do not, unless it sees them."""
         dataset, fields, parts = self.dataset, self.workspace.fields, self.graph.parts[split]
         source, digests_of = self._source(split), self.workspace.digests_of
         hook = (dataset.transform or "").rpartition(":")[2], digests_of(code_files(dataset, split, self.workspace.root))
         reading = (
-            dataset.read,
+            dataset.reading_of(split),
+            dataset.read.split_column and (dataset.read_as(split), list(dataset.splits)),
             dataset.on_bad_row,
             hook,
             dataset.transform and dataset.read_as(split),
             fields.wanted_in(split),
         )
+        sees_names = dataset.transform or {FILE, FOLDER} & set(fields.wanted_in(split).names)
         for number, part in enumerate(parts):
+            names = sees_names and [Path(path).parts[-2:] for path in part.paths]
             share = part.share and (part.share, dataset.holdout_seed, dataset.holdout_by, fields.input_columns)
             rows = source.fingerprint(part, self.graph.digests), digests_of(part.linked), part.rows, part.blocks, share
             own_needs = [*needs, *(self._downloads[path] for path in part.paths if is_remote(path))]
             place = {"split": split, "number": number, "of": len(parts), "bytes": part.bytes}
-            yield self.task((key, reading, rows), own_needs, **place, **details)
+            yield self.task((key, reading, rows, names or None), own_needs, **place, **details)
 
     def part(self, task: Task) -> Part:
         return self.graph.parts[task.split][task.number]
@@ -58,7 +62,7 @@ class ReadingStage(Stage):
     def open_part(self, task: Task) -> Iterator[tuple[PartReader, Fields]]:
         workspace, part = self.workspace, self.part(task)
         with workspace.reading([*part.paths, *part.linked, *self.graph.settings_files]):
-            folders = [workspace.root / Path(piece.paths[0]).parent for piece in part.pieces] if part.rows else []
+            folders = [workspace.root / piece.folder for piece in part.pieces] if part.rows else []
             fields = Fields(self.dataset, workspace.root, workspace.encoder, folders, split=task.split)
             for unused in workspace.encoders.keys() - map(workspace.encoder_key, fields.tokenizer_users):
                 del workspace.encoders[unused]

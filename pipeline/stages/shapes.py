@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from pipeline.errors import InputError, quoted
+from pipeline.errors import InputError, listed, quoted
 from pipeline.fields.base import Learned
 from pipeline.files import atomic_writer
 from pipeline.ragged import Ragged, narrowed, offsets_of
@@ -88,7 +88,7 @@ def whole_rows(reasons: dict[int, str], opens_row: np.ndarray) -> tuple[np.ndarr
 
 
 class Shapes(SplitStage):
-    name, version = "shapes", 2
+    name, version = "shapes", 3
 
     def tasks(self) -> Iterator[Task]:
         graph, learns = self.graph, any(map(self._learns, self.workspace.fields))
@@ -161,10 +161,19 @@ class Shapes(SplitStage):
             rows_read=sum(info.rows_read for info in infos),
             rows_kept=rows_kept,
             rows_truncated=sum(info.rows_truncated for info in infos),
-            notes=[*sorted({note for info in infos for note in info.notes}), *_counted(task.split, infos)],
+            notes=[*sorted({note for info in infos for note in info.notes}), *self._counted(task, infos)],
         )
         strings = [name for field in layout.strings for name in self._join_strings(task, field, folders)]
         self.seal(task, tables, all_rejects, summary, strings)
+
+    def _counted(self, task: Task, infos: list[TokensInfo]) -> Iterator[str]:
+        totals = sorted(sum((Counter(info.counts) for info in infos), Counter()).items())
+        for name, field in self.workspace.fields.items():
+            own = {what.removeprefix(f"{name}: "): count for what, count in totals if what.startswith(f"{name}: ")}
+            try:
+                yield from (f"{task.split}, {name}: {note}" for note in field.notes(own))
+            except InputError as error:
+                raise InputError(f"{listed(self.graph.source_names(task.split), 3)}: {error}") from None
 
     def _join_strings(self, task: Task, field: str, folders: list[str]) -> list[str]:
         """Write a string field's two tables, a part at a time, and return their names."""
@@ -222,19 +231,13 @@ class Shapes(SplitStage):
             for info in summed:
                 merge_tails(tails, {name: info.tails[name]} if name in info.tails else {})
             classes = {each for info in with_holdouts for each in info.classes.get(name, ())}
+            declared = dict.fromkeys(each for info in with_holdouts for each in info.declared.get(name, ()))
+            sums = np.sum([info.sums[name] for info in summed], 0) if summed else None
             try:
-                field.finish(
-                    fields[name], Learned(classes, np.sum([info.sums[name] for info in summed], 0) if summed else None)
-                )
+                field.finish(fields[name], Learned(classes, sums, list(declared)))
             except InputError as error:
                 raise InputError(f"{self.graph.name}: {error}") from None
         return fields, tails
-
-
-def _counted(split: str, infos: list[TokensInfo]) -> Iterator[str]:
-    for subject, count in sorted(sum((Counter(info.counts) for info in infos), Counter()).items()):
-        field, what = subject.split(": ", 1)
-        yield f"{split}, {field}: {count:,} {what}"
 
 
 def _token_part(folder: str, info: TokensInfo, fields: dict[str, FieldInfo]) -> TokenPart:

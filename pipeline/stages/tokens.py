@@ -21,6 +21,7 @@ from pipeline.storage.layout import Layout, Vocabulary
 # int32, a row for each example: its piece, line, supervised tokens, whether it opens its row, and its lengths
 EXAMPLE_TABLE = "examples.table"
 REJECTS = "rejects.jsonl"
+_ROWS_THAT_SET_A_SHAPE = 25
 
 
 class TokensInfo(msgspec.Struct):
@@ -35,6 +36,7 @@ class TokensInfo(msgspec.Struct):
     newlines: int = 0
     present: list[str] = []
     classes: dict[str, list[str]] = {}
+    declared: dict[str, list[str]] = {}  # the classes that the files themselves list
     tails: dict[str, tuple[int, ...]] = {}
     ranges: dict[str, tuple[int, int]] = {}  # of each integer array
     sums: dict[str, Any] = {}
@@ -50,7 +52,7 @@ def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ..
 
 
 class Tokens(ReadingStage):
-    name, version = "tokens", 6
+    name, version = "tokens", 7
 
     def tasks(self) -> Iterator[Task]:
         fields, digests_of = self.workspace.fields, self.workspace.digests_of
@@ -73,6 +75,8 @@ class Tokens(ReadingStage):
     def run(self, task: Task) -> None:
         workspace = self.workspace
         with ExitStack() as files, self.open_part(task) as (reader, fields):
+            if any(field.learns_its_shape for field in fields.values()):
+                fields.settle_shapes(reader.opening_rows(_ROWS_THAT_SET_A_SHAPE))
             tokenized = fields.tokenized.items()
             info = TokensInfo(fields.layout, {name: field.vocabulary for name, field in tokenized})
             writer = _PartWriter(self.artifacts.path(task.folder), info, files)
@@ -128,6 +132,8 @@ class _PartWriter:
         info.rows_truncated += examples.rows_truncated
         info.present = sorted({*info.present, *examples.present})
         merge_tails(info.tails, examples.tails)
+        for name, classes in examples.declared.items():
+            info.declared[name] = list(dict.fromkeys([*info.declared.get(name, ()), *classes]))
         info.counts = dict(examples.counts + Counter(info.counts))
         for name, sums in examples.sums.items():
             info.sums[name] = (sums + np.array(info.sums.get(name, 0))).tolist()

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from pipeline import PrepadError
 from pipeline.config import Read
-from pipeline.init.sampling import sample_columns
+from pipeline.init.sampling import sample_of
 from pipeline.sources.files import Files
 from tests.project import sentences
 
@@ -138,7 +138,7 @@ def test_a_bad_row_is_an_error_with_its_line_or_is_skipped_and_recorded(project,
         (
             "a.txt.gz",
             gzip.compress("\n".join(sentences(9000)).encode(), mtime=0)[:-4000],
-            r"(?s)a.txt.gz, line \d{4}: .*cut off.*again",
+            r"(?s)a.txt.gz: .*cut off.*again",
         ),
         ("a.txt.zst", pa.compress("\n".join(sentences(900)).encode(), "zstd", asbytes=True)[:-400], "cut off"),
         ("a.parquet", "text\na\n", "not a whole Parquet file"),
@@ -299,7 +299,8 @@ def test_csv_spectrum(corpora):
     paths = sorted((corpora / "csv_spectrum" / "csvs").glob("*.csv"))
     assert paths
     for path in paths:
-        columns = sample_columns(Files(str(path), Read()).pieces(), Read())
+        files = Files(str(path), Read())
+        columns = sample_of(files, files.pieces()).columns
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         assert rows == json.loads((corpora / "csv_spectrum" / "json" / f"{path.stem}.json").read_bytes()), path.name
 

@@ -50,6 +50,7 @@ class Audio(Array):
         duration: Annotated[str, doc("The column with its length. Used only in rows that have an offset.")] = "duration"
 
     settings: Settings
+    learns_its_shape = False
     taken_by_like = "features", "sample_rate", "mel_bins", "frame_length_ms", "frame_shift_ms"
 
     @property

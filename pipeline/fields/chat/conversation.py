@@ -143,6 +143,9 @@ def _message(turn: Any) -> Message:
 
 def _messages(value: Any) -> list[Message]:
     turns = spelled_list(value) if isinstance(value, str) else value
+    if isinstance(turns, str) and turns.startswith("\n\nHuman: "):  # a transcript, as in Anthropic's preference data
+        pieces = re.split("\n\n(Human|Assistant): ?", turns)
+        turns = [{"from": role, "value": text} for role, text in zip(pieces[1::2], pieces[2::2], strict=True)]
     if not isinstance(turns, list):
         problem = f"should be a list of turns, but is {quoted(value)}."
         raise BadValue(f"{problem}\nFor plain columns, use prompt and completion.")

@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 
 from pipeline.config import Read
-from pipeline.errors import suggestion
-from pipeline.sources.formats.json_lines import MAX_NESTING, TOO_DEEP, json_lines_blocks, not_an_object
-from pipeline.sources.formats.streams import BLOCK_BYTES, MAX_RECORD_BYTES, RawFile, utf8_chunks
-from pipeline.sources.rows import Block, Rejection, Rows, Wanted, rows_from_records
+from pipeline.errors import listed, suggestion
+from pipeline.sources.formats.json_lines import MAX_NESTING, TOO_DEEP, as_record, json_lines_blocks
+from pipeline.sources.formats.streams import BLOCK_BYTES, MAX_RECORD_BYTES, RawFile, head_of, utf8_chunks
+from pipeline.sources.rows import Block, Rejection, Rows, Wanted, follow, rows_from_records
 
 Found = tuple[int, dict[str, Any] | str]  # a line, and its record or what is wrong with it
+EVERY_KEY, KEY = "*", "_key"  # a step of `read.records`, and the column that then has each record's key
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
-_TWO_LINES_OF_RECORDS = re.compile(rb"\s*\{[^\n]*\}[ \t\r]*\n\s*\S")
+_TWO_LINES_OF_RECORDS = re.compile(rb"\s*(\{[^\n]*\}[ \t\r]*\n\s*\S|\[[^\n]*\][ \t\r]*\n\s*\[)")
 
 
 class _Cursor:
     """A position in a window of text that slides over the file."""
 
-    def __init__(self, file: RawFile) -> None:
-        self.file = file
+    def __init__(self, file: RawFile, columns: list[str] | None) -> None:
+        self.file, self.columns = file, columns
         self._chunks, self._decoder = utf8_chunks(file), codecs.getincrementaldecoder("utf-8")()
         self._parse = json.JSONDecoder().raw_decode
         self._text, self._at = "", 0
@@ -101,23 +102,51 @@ class _Cursor:
         while self.expect("," + brackets[1]) == ",":
             yield
 
+    def keys(self) -> Iterator[str]:
+        """Stop after each key of an object, for the caller to consume its value."""
+        for _ in self.items("{}"):
+            if self.peek() != '"':
+                self.expect('"')
+            key = self.value()
+            self.expect(":")
+            yield key
+
     def _invalid(self, problem: str) -> Exception:
         return self.file.error(self.line, f"not valid JSON: {problem}.\nRepair the file, or export it again.")
 
 
-def _records(cursor: _Cursor, path: list[str], wanted: Wanted, depth: int = 0) -> Iterator[Found]:
+def _records(cursor: _Cursor, path: list[str], wanted: Wanted, depth: int = 0, in_list: bool = False) -> Iterator[Found]:
+    """Where the path ends is a record, or a list of them."""
     opening = cursor.peek()
     line = cursor.line
     if depth > MAX_NESTING:
         raise cursor.file.error(line, TOO_DEEP)
-    if opening == "[" and (path or not depth):
+    if opening == "[" and (path or not in_list):
         for _ in cursor.items("[]"):
-            yield from _records(cursor, path, wanted, depth + 1)
+            yield from _records(cursor, path, wanted, depth + 1, in_list=True)
+    elif opening == "{" and path[:1] == [EVERY_KEY]:
+        for key in cursor.keys():  # noqa: SIM118 (it is no dict)
+            for at, record in _records(cursor, path[1:], wanted, depth + 1):
+                yield at, {KEY: key} | record if isinstance(record, dict) else record
     elif opening == "{" and path:
         yield from _records_under_object(cursor, path, wanted, depth)
     else:
-        value = cursor.value()
-        yield line, value if isinstance(value, dict) else not_an_object(value)
+        yield line, as_record(cursor.value(), cursor.columns)
+
+
+def _records_by_column(cursor: _Cursor, path: list[str]) -> Iterator[Found]:
+    """A row's number stands in for its line. pandas gives each column an object, keyed by the index."""
+    table = follow(cursor.value(), path)
+    if not isinstance(table, dict) or not all(isinstance(column, list | dict) for column in table.values()):
+        raise cursor.file.error(1, "read.by_column needs an object with a list, or an object, for each column.")
+    if len({len(column) for column in table.values() if isinstance(column, list)}) > 1:
+        lengths = listed(f"{name} has {len(column)}" for name, column in table.items())
+        raise cursor.file.error(1, f"its columns differ in length: {lengths}.\nFind the lost or extra values.")
+    records: dict[str, dict[str, Any]] = {}
+    for name, column in table.items():
+        for key, value in enumerate(column) if isinstance(column, list) else column.items():
+            records.setdefault(str(key), {KEY: str(key)})[name] = value
+    return enumerate(records.values(), 1)
 
 
 def _records_under_object(cursor: _Cursor, path: list[str], wanted: Wanted, depth: int) -> Iterator[Found]:
@@ -133,18 +162,19 @@ def _records_under_object(cursor: _Cursor, path: list[str], wanted: Wanted, dept
             yield at, inherited | record if isinstance(record, dict) else record
         waiting.clear()
 
-    for _ in cursor.items("{}"):
-        if cursor.peek() != '"':
-            cursor.expect('"')
-        key = cursor.value()
-        cursor.expect(":")
+    for key in cursor.keys():  # noqa: SIM118
         if key != path[0]:
+            if cursor.peek() == "[" and key not in wanted.roots and not wanted.everything:
+                for _ in cursor.items("[]"):  # One by one, as another split's records may be over a value's limit.
+                    cursor.value()
+                inherited[key] = None
+                continue
             inherited[key] = cursor.value()
             if not wanted.everything and key not in wanted.roots:
                 inherited[key] = None  # Only its name is needed, for messages.
             continue
-        has_path, rest = True, path[1:]
-        for found in _records(cursor, rest, wanted, depth + 1 if rest else 0):
+        has_path = True
+        for found in _records(cursor, path[1:], wanted, depth + 1):
             waiting.append(found)
             keys = inherited.keys() | (found[1] if isinstance(found[1], dict) else ())
             complete = len(waiting) == 1 and not wanted.everything and all(a in keys or b in keys for a, b in names)
@@ -169,13 +199,13 @@ def _parse(found: list[Found], wanted: Wanted, hint: str) -> Rows:
 
 
 def _document_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
-    cursor = _Cursor(file)
+    cursor = _Cursor(file, read.columns)
     path = read.records.split(".") if read.records else []
     hint = "" if path or cursor.peek() == "[" else "\nIf the records lie under one of these keys, set read.records."
     found: list[Found] = []
     start = 0
     while cursor.peek():
-        for record in _records(cursor, path, wanted):
+        for record in _records_by_column(cursor, path) if read.by_column else _records(cursor, path, wanted):
             found.append(record)
             if cursor.position - start >= BLOCK_BYTES:
                 yield Block(cursor.position - start, partial(_parse, found, wanted, hint))
@@ -185,9 +215,9 @@ def _document_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Bloc
 
 def json_blocks(file: RawFile, read: Read, wanted: Wanted, *, named_lines: bool = False) -> Iterator[Block]:
     """People save either kind of JSON under either name, so the first bytes decide."""
-    by_line = not read.records
+    by_line = not (read.records or read.by_column)
     if by_line and not file.start:
-        head = next(utf8_chunks(file), b"")
-        is_array = re.match(rb"\s*\[", head) and file.stop is None
+        head = head_of(file, 4 << 20)
+        is_array = re.match(rb"\s*\[", head) and file.stop is None and not _TWO_LINES_OF_RECORDS.match(head)
         by_line = not is_array if named_lines else bool(_TWO_LINES_OF_RECORDS.match(head))
     return (json_lines_blocks if by_line else _document_blocks)(file, read, wanted)

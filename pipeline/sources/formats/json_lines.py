@@ -18,9 +18,16 @@ MAX_NESTING = 500  # Promised; the parsers give up at Python's recursion limit, 
 TOO_DEEP = f"this JSON value is nested over the limit of {MAX_NESTING} levels.\nFlatten or remove it."
 
 
-def not_an_object(value: Any) -> str:
+def as_record(value: Any, columns: list[str] | None) -> dict[str, Any] | str:
+    """Or why it is none."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and columns:
+        problem = f"this record has {len(value)} items, but read.columns names {len(columns)}.\nGive it one for each."
+        return dict(zip(columns, value, strict=True)) if len(value) == len(columns) else problem
     kind = {list: "a list", str: "a string", type(None): "null"}.get(type(value), "a number or boolean")
-    return f'a record must be a JSON object, but this is {kind}.\nWrite it as {{"text": ...}}.'
+    advice = "Name its items in read.columns." if isinstance(value, list) else 'Write it as {"text": ...}.'
+    return f"a record must be a JSON object, but this is {kind}.\n{advice}"
 
 
 @lru_cache
@@ -31,7 +38,7 @@ def _decoder(wanted: Wanted) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(TypedDict("Record", keys, total=False))  # type: ignore[operator]
 
 
-def _decode_slowly(line: bytes) -> dict[str, Any] | str:
+def _decode_slowly(line: bytes, columns: list[str] | None) -> dict[str, Any] | str:
     """A record, or what is wrong. Python's own parser also takes the `NaN` that Python writes."""
     try:
         value = json.loads(line.decode().lstrip("\ufeff"))  # Joining files with `cat` leaves their BOMs inside.
@@ -44,11 +51,13 @@ def _decode_slowly(line: bytes) -> dict[str, Any] | str:
         return TOO_DEEP
     except ValueError:
         return "a number here has thousands of digits.\nPut it in quotes."
-    return value if isinstance(value, dict) else not_an_object(value)
+    return as_record(value, columns)
 
 
 def _string_columns(text: Text, names: tuple[str, ...]) -> dict[str, Column] | None:
     """The usual block, with a string under every name on every line, needs no Python object and no GIL."""
+    if not names or (np.frombuffer(text.data, np.uint8)[text.ends[:-1] + 1] != ord("{")).any():
+        return None  # Arrow would take a blank line, and two objects on another, for two rows.
     schema = pa.schema([(name, pa.large_string()) for name in names])
     try:
         table = arrow_json.read_json(
@@ -83,7 +92,7 @@ def json_lines_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Blo
                 break
             except (ValueError, msgspec.DecodeError, RecursionError):
                 number = len(records) + len(skipped)
-            result = _decode_slowly(lines[number]) if lines[number].strip() else None
+            result = _decode_slowly(lines[number], read.columns) if lines[number].strip() else None
             if isinstance(result, dict):
                 records.append(result)
                 continue
@@ -93,7 +102,7 @@ def json_lines_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Blo
         numbers = np.delete(np.arange(len(lines)), skipped)
 
         def whole_record(row: int) -> dict[str, Any]:
-            record = _decode_slowly(lines[numbers[row]])
+            record = _decode_slowly(lines[numbers[row]], read.columns)
             return record if isinstance(record, dict) else records[row]
 
         rows = rows_from_records(records, numbers + text.first_line, wanted, whole_record)

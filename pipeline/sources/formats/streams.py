@@ -1,10 +1,10 @@
 """A file as UTF-8 blocks that end where a record ends."""
 
 import codecs
+import lzma
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from pipeline.sources.rows import Block, Rejection, Rows
 
 BLOCK_BYTES = 4 << 20
 MAX_RECORD_BYTES = 64 << 20
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_LONE_CR = re.compile(rb"\r(?!\r{0,2}\n)")
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class RawFile:
     encoding: str = "utf-8"
     start: int = 0
     stop: int | None = None
+    ends_lines_at_cr: bool = True
 
     def place(self, line: int) -> str:
         """`line` counts from the start of the range."""
         earlier = RawFile(self.name, self.path, stop=self.start)
-        line += sum(chunk.count(b"\n") for chunk in _raw_chunks(earlier)) if self.start else 0
+        line += sum(chunk.count(b"\n") for chunk in utf8_chunks(earlier)) if self.start else 0
         return f"{self.name}, line {line}"
 
     def error(self, line: int, problem: str) -> InputError:
@@ -52,14 +54,6 @@ def is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
-def _open(file: RawFile) -> Any:
-    if file.compression == "zstd":
-        return pa.input_stream(file.path, compression="zstd")
-    if file.compression:
-        return import_module({"xz": "lzma"}.get(file.compression, file.compression)).open(file.path)
-    return open(file.path, "rb")
-
-
 def _next_line_start(stream: Any, position: int) -> int:
     if position == 0:
         return 0
@@ -69,72 +63,91 @@ def _next_line_start(stream: Any, position: int) -> int:
     return int(stream.tell())
 
 
+def _xz_chunks(stream: Any) -> Iterator[bytes]:
+    """`lzma.open` would end in silence at padding between two streams, or at damage in a later one."""
+    decompressor, data = lzma.LZMADecompressor(), b""
+    while True:
+        if decompressor.eof:
+            data = decompressor.unused_data.lstrip(b"\0")
+            while not data and (more := stream.read(1 << 16)):
+                data = more.lstrip(b"\0")
+            if not data:
+                return
+            decompressor = lzma.LZMADecompressor()
+        elif decompressor.needs_input and not (data := stream.read(1 << 20)):
+            raise EOFError("it ends too early")
+        yield decompressor.decompress(data, BLOCK_BYTES)
+        data = b""
+
+
 def _raw_chunks(file: RawFile) -> Iterator[bytes]:
-    with _open(file) as stream:
-        left = float("inf")
+    with open(file.path, "rb") as raw:
+        if file.compression == "xz":
+            yield from _xz_chunks(raw)
+            return
+        stream, left = pa.input_stream(raw, compression=file.compression) if file.compression else raw, float("inf")
         if file.start or file.stop is not None:
-            left = left if file.stop is None else _next_line_start(stream, file.stop)
-            left -= stream.seek(_next_line_start(stream, file.start))
+            left = left if file.stop is None else _next_line_start(raw, file.stop)
+            left -= raw.seek(_next_line_start(raw, file.start))
         while chunk := stream.read(int(min(left, BLOCK_BYTES))):
             left -= len(chunk)
             yield chunk
 
 
-def _damage(file: RawFile, error: Exception) -> InputError:
-    """Read a damaged archive again in small steps, to tell how far it is good."""
-    if not file.compression:
-        return InputError(f"{file.name}: {getattr(error, 'strerror', error)}.")
-    line = 1
+def _decoded_chunks(file: RawFile) -> Iterator[bytes]:
+    """UTF-8 is passed through unchecked, so that a bad byte costs only its row."""
     try:
-        with _open(file) as stream:
-            while piece := stream.read1(1 << 14):
-                line += piece.count(b"\n")
-    except Exception:  # Each codec has errors of its own.
-        pass
-    problem = f"the {file.compression} data is cut off or damaged here ({error})."
-    return file.error(line, f"{problem}\nDownload or compress the file again; if it is not compressed, rename it.")
+        if is_utf8(file.encoding):
+            yield from _raw_chunks(file)
+        else:
+            yield from map(str.encode, codecs.iterdecode(_raw_chunks(file), file.encoding))
+    except UnicodeError as error:
+        raise InputError(f"{file.name}: {file.undecodable()} {error}.") from None
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+        if not file.compression:
+            raise InputError(f"{file.name}: {getattr(error, 'strerror', error)}.") from None
+        if "too much memory" in str(error):
+            problem = "it was packed with zstd --long, and needs more memory than is allowed here.\nUnpack it first."
+        else:
+            problem = f"the {file.compression} data is cut off or damaged ({error}).\nDownload or compress it again; if it is not compressed, rename it."
+        raise InputError(f"{file.name}: {problem}") from None
 
 
 def utf8_chunks(file: RawFile) -> Iterator[bytes]:
-    """The file's text without a BOM. UTF-8 is passed through unchecked, so that a bad byte costs only its row."""
-    decoder = None if is_utf8(file.encoding) else codecs.getincrementaldecoder(file.encoding)()
-    raw, line, first, old_mac = _raw_chunks(file), 1, not file.start, False
-    while True:
-        try:
-            read = next(raw, b"")
-        except Exception as error:
-            raise _damage(file, error) from None
-        chunk = read
-        if decoder:
-            try:
-                chunk = decoder.decode(read, final=not read).encode()
-            except UnicodeError as error:
-                before = read[: getattr(error, "start", 0)].decode(file.encoding, errors="replace")
-                raise file.error(line + before.count("\n"), file.undecodable()) from None
-            line += chunk.count(b"\n")
-        if first:
-            # UTF-16 would otherwise pass for UTF-8 with a NUL after each letter, and UTF-8 for any 8-bit encoding.
-            head = chunk[:1024]
-            mislabelled = decoder and read.startswith(codecs.BOM_UTF8)
-            if mislabelled or head.startswith((b"\xff\xfe", b"\xfe\xff")) or head.count(0) > 2 + len(head) // 4:
-                raise file.error(1, file.undecodable())
-            chunk, first = chunk.removeprefix(codecs.BOM_UTF8), False
-            old_mac = b"\n" not in chunk
+    """The file's text without a BOM, and with a newline for each carriage return that ends a line by itself."""
+    held, is_first = b"", not file.start
+    for chunk in filter(None, _decoded_chunks(file)):
+        chunk, held, is_first = held + (chunk.removeprefix(codecs.BOM_UTF8) if is_first else chunk), b"", False
+        if file.ends_lines_at_cr and b"\r" in chunk:
+            whole = chunk.rstrip(b"\r") or chunk  # A newline may open the next chunk.
+            chunk, held = _LONE_CR.sub(b"\n", whole), chunk[len(whole) :]
         if chunk:
-            old_mac = old_mac and b"\n" not in chunk
-            yield chunk.replace(b"\r", b"\n") if old_mac else chunk
-        if not read:
-            return
+            yield chunk
+    if held:
+        yield b"\n"
+
+
+def head_of(file: RawFile, size: int = 1 << 18) -> bytes:
+    """The whole lines at its start, from which a reader learns the file's dialect."""
+    head = b""
+    for chunk in utf8_chunks(file):
+        if len(head := head + chunk) > size:
+            return head[: head.rfind(b"\n", 0, size) + 1 or size]
+    return head
 
 
 class Text(NamedTuple):
     data: bytes
     first_line: int
-    newlines: int
+    ends: np.ndarray  # the place of each newline
 
     @classmethod
     def of(cls, data: bytes, first_line: int) -> "Text":
-        return cls(data, first_line, int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)))
+        return cls(data, first_line, np.flatnonzero(np.frombuffer(data, np.uint8) == 10))
+
+    @property
+    def newlines(self) -> int:
+        return len(self.ends)
 
 
 def after_last_line(data: bytes) -> int:
@@ -166,14 +179,16 @@ def whole_records(file: RawFile, boundary: Callable[[bytes], int] = after_last_l
 
 
 def repaired(data: bytes) -> tuple[bytes, list[int]]:
-    """Valid UTF-8, and the lines, from 0, that were not."""
+    """Valid UTF-8, and the lines, from 0, that were not text. A NUL is none, and UTF-16 is full of them."""
     try:
         strings_of(Ragged(np.frombuffer(data, np.uint8), np.array([0, len(data)]))).validate(full=True)
+        if b"\0" not in data:
+            return data, []
     except pa.ArrowInvalid:
-        text = data.decode(errors="surrogateescape")
-        broken = [number for number, line in enumerate(text.split("\n")) if _ESCAPED_BYTE.search(line)]
-        return text.encode(errors="replace"), broken
-    return data, []
+        pass
+    text = data.decode(errors="surrogateescape")
+    broken = [number for number, line in enumerate(text.split("\n")) if _NOT_TEXT.search(line)]
+    return text.encode(errors="replace"), broken
 
 
 def text_block(file: RawFile, text: Text, parse: Callable[[Text], Rows]) -> Block:

@@ -4,6 +4,7 @@ Arrow parses the cells. It knows no line numbers, and swallows rows after an unc
 regular expression first finds each record and vouches for its quotes and its number of cells.
 """
 
+import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,11 +16,10 @@ import pyarrow as pa
 from pyarrow import csv
 
 from pipeline.config import Read
-from pipeline.sources.formats.streams import MAX_RECORD_BYTES, RawFile, Text, repaired, text_block, whole_records
-from pipeline.sources.formats.table_dialect import Header, column_positions, find_header, tsv_uses_quoting
+from pipeline.sources.formats.streams import MAX_RECORD_BYTES, RawFile, Text, head_of, repaired, text_block, whole_records
+from pipeline.sources.formats.table_dialect import OTHER_QUOTE, Header, column_positions, find_header, tsv_uses_quoting
 from pipeline.sources.rows import Block, Rejection, Rows, Wanted, named
 
-_QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _QUOTING_ADVICE = "Close it, or set read.quoting: none if quotes in this file are plain text."
 
 
@@ -32,12 +32,12 @@ class _Scan:
 
 
 class _Scanner:
-    def __init__(self, delimiter: str, width: int, quoting: bool, trailing_delimiter: bool) -> None:
-        self.delimiter, self.width, self.quoting = delimiter, width, quoting
-        d = re.escape(delimiter.encode())
+    def __init__(self, delimiter: str, width: int, quote: str | None, unnamed: int, trailing_delimiter: bool) -> None:
+        self.delimiter, self.width, self.quote = delimiter, width, quote
+        d, q = re.escape(delimiter.encode()), (quote or '"').encode()
         plain = rb"[^%s\r\n]*+" % d
-        cell = rb'(?:%s|(?!")%s)' % (_QUOTED, plain) if quoting else plain
-        trailing = rb"%s*+" % d if trailing_delimiter else b""
+        cell = rb'(?:"[^"]*+(?:""[^"]*+)*+"|(?!")'.replace(b'"', q) + plain + b")" if quote else plain
+        trailing = rb"%s*+" % d if trailing_delimiter else rb"(?:%s%s){0,%d}" % (d, cell, unnamed)
         blank = rb'(?:[ \t\r%s]|""(?!"))*+\n' % d
         self._cell = re.compile(cell)
         self._record = re.compile(rb"%s|(%s(?:%s%s){%d})%s\r*\n" % (blank, cell, d, cell, width - 1, trailing))
@@ -78,20 +78,21 @@ class _Scanner:
             f"Put quotes around any text with {self.delimiter!r} or a newline in it, or set read.delimiter."
         )
         end = data.index(b"\n", cell.end())
-        if data[cell.end() : end].strip(b"\r"):
-            problem = "a carriage return stands inside a cell that has no quotes.\nRemove it, or quote the cell."
-        return start, problem, end + 1
+        has_other_quotes = self.quote != "'" and f"{self.delimiter}'".encode() in self.delimiter.encode() + data[start:end]
+        return start, problem + OTHER_QUOTE * has_other_quotes, end + 1
 
 
 _scanner = lru_cache(_Scanner)
 
 
 def _parse(scan: _Scan, scanner: _Scanner, header: Header, columns: dict[str, int], wanted: Wanted, text: Text) -> Rows:
-    newlines = np.flatnonzero(np.frombuffer(text.data, np.uint8) == 10)
-    starts, records = scan.starts, scan.records
-    if scanner.width > 1 and header.text in records:
-        starts = [start for start, record in zip(starts, records, strict=True) if record != header.text]
-        records = [record for record in records if record != header.text]
+    newlines, starts, records = text.ends, scan.starts, scan.records
+    # What opens each of several files that were joined. In a single column, only a BOM tells the header from a row.
+    openings = {header.text, f"sep={header.delimiter}".encode()} - {b""}
+    openings = {codecs.BOM_UTF8 + each for each in openings} | (openings if scanner.width > 1 else set())
+    if not openings.isdisjoint(records):
+        starts = [start for start, record in zip(starts, records, strict=True) if record not in openings]
+        records = [record for record in records if record not in openings]
     values = {name: pa.array([], pa.large_string()) for name in columns}
     if records:
         table = _cells(records, scanner, sorted(set(columns.values())) or [0])
@@ -108,28 +109,26 @@ def _cells(records: list[bytes], scanner: _Scanner, columns: list[int]) -> pa.Ta
     return csv.read_csv(
         pa.BufferReader(data),
         csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(scanner.width)))),
-        csv.ParseOptions(delimiter=scanner.delimiter, quote_char=scanner.quoting and '"', newlines_in_values=True),
+        csv.ParseOptions(delimiter=scanner.delimiter, quote_char=scanner.quote or False, newlines_in_values=True),
         csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), include_columns=names),
     )
 
 
 def table_blocks(file: RawFile, read: Read, wanted: Wanted, *, delimiter: str) -> Iterator[Block]:
-    texts = whole_records(file)
-    head = next(texts, None)
-    header = head and find_header(file, head.data, delimiter, read, wanted)
-    if head is None or header is None:
+    if (header := find_header(file, head_of(file), delimiter, read, wanted)) is None:
         return
     columns = column_positions(file, header, wanted)
     quoting: bool | None = read.quoting != "none"
-    if read.quoting is None and header.delimiter == "\t" and not header.text.startswith(b'"'):
+    if read.quoting is None and read.quote == '"' and header.delimiter == "\t" and not header.text.startswith(b'"'):
         quoting = None  # until the first quote
-    body = head._replace(data=b"".join(head.data.split(b"\n", header.lines)[header.lines :]))
     pending, line = b"", header.lines + 1
-    for text in chain([body], texts, [None]):
-        pending += text.data if text else b""
+    for text in chain(whole_records(file), [None]):
+        if text and (above := header.lines + 1 - text.first_line) < text.newlines:
+            pending += text.data[text.ends[above - 1] + 1 :] if above > 0 else text.data
         if quoting is None and b'"' in pending:
-            quoting = tsv_uses_quoting(file, pending, line, len(header.names))
-        scanner = _scanner(header.delimiter, len(header.names), bool(quoting), header.trailing_delimiter)
+            quoting = tsv_uses_quoting(file, len(header.names))
+        quote = read.quote if quoting else None
+        scanner = _scanner(header.delimiter, len(header.names), quote, header.unnamed, header.trailing_delimiter)
         scan = scanner.scan(pending, last=text is None or len(pending) > MAX_RECORD_BYTES)
         if scan.end:
             done = Text.of(pending[: scan.end], line)

@@ -7,11 +7,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pipeline.config import Read
-from pipeline.sources.formats.streams import RawFile, repaired
+from pipeline.sources.formats.streams import RawFile, repaired, whole_records
 from pipeline.sources.rows import Wanted, missing_column
 
 _SAMPLE_BYTES = 100_000  # under the `csv` module's field limit
 _SAMPLE_ROWS = 50
+_QUOTES_SAMPLED = 2 << 20  # bytes, from the line of the first
+OTHER_QUOTE = """\nIf this file quotes its cells with ', set read.quote: "'"."""
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n', re.IGNORECASE)
 
 
@@ -22,6 +24,7 @@ class Header:
     lines: int  # before the first row
     text: bytes  # as written, to know it again where files were joined
     trailing_delimiter: bool
+    unnamed: int = 0  # columns after the named ones, which rows may fill or lack
 
 
 def _folded(name: str) -> str:
@@ -34,12 +37,13 @@ def column_number(name: str, names: list[str]) -> list[int]:
     return exact or [number for number, candidate in enumerate(names) if _folded(candidate) == _folded(name)]
 
 
-def _sample(text: str, delimiter: str, quoting: bool) -> list[tuple[list[str], int, int]]:
+def _sample(text: str, delimiter: str, read: Read) -> list[tuple[list[str], int, int]]:
     """The first rows that are not blank, each with the lines before it and up to its end."""
     reader = csv.reader(
         (line.rstrip("\r\n").replace("\r", " ") + "\n" for line in io.StringIO(text, newline="\n")),
         delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        quotechar=read.quote,
+        quoting=csv.QUOTE_NONE if read.quoting == "none" else csv.QUOTE_MINIMAL,
     )
     rows, start = [], 0
     for cells in reader:
@@ -78,7 +82,7 @@ def find_header(file: RawFile, head: bytes, default_delimiter: str, read: Read, 
     fixed = read.delimiter or (declared and declared[1].isascii() and declared[1])
     delimiters = [fixed] if fixed else list(dict.fromkeys(default_delimiter + ",;\t|"))
     text = text[declared.end() :] if declared else text
-    samples = {delimiter: _sample(text, delimiter, read.quoting != "none") for delimiter in delimiters}
+    samples = {delimiter: _sample(text, delimiter, read) for delimiter in delimiters}
     if not all(samples.values()):
         return None
 
@@ -110,10 +114,9 @@ def find_header(file: RawFile, head: bytes, default_delimiter: str, read: Read, 
     names = [cell.strip() for cell in cells]
     width = max(at for at, name in enumerate(names) if name) + 1
     below = [row for row, _, _ in rows[number + 1 :]]
-    if not any(_filled(row[width:]) for row in below):
-        names = names[:width]
-    trailing = len(cells) > len(names) or (bool(below) and all(len(row) > len(names) for row in below[:3]))
-    return Header(delimiter, names, skipped + stop, written, trailing)
+    trailing = bool(below) and all(len(row) > len(names) for row in below[:3])
+    written = written.rstrip(delimiter.encode()) if len(names) > width else written
+    return Header(delimiter, names[:width], skipped + stop, written, trailing, len(names) - width)
 
 
 def column_positions(file: RawFile, header: Header, wanted: Wanted) -> dict[str, int]:
@@ -129,12 +132,28 @@ def column_positions(file: RawFile, header: Header, wanted: Wanted) -> dict[str,
             columns[name] = found[0]
         elif name in wanted.required and not wanted.everything:
             advice = "" if not header.text else "\nIf the file has no header, name its columns in read.columns."
+            advice = OTHER_QUOTE if header.text.startswith(b"'") else advice
             raise file.error(max(header.lines, 1), missing_column(name, header.names) + advice)
     return columns
 
 
-def tsv_uses_quoting(file: RawFile, data: bytes, first_line: int, width: int) -> bool:
+def _from_the_first_quote(file: RawFile) -> tuple[bytes, int]:
+    """Whole lines, and the number of the first."""
+    data, line = b"", 0
+    for text in whole_records(file):
+        if data:
+            data += text.data
+        elif (at := text.data.find(b'"')) >= 0:
+            data, line = text.data[text.data.rfind(b"\n", 0, at) + 1 :], text.first_line + text.data.count(b"\n", 0, at)
+        if len(data) > _QUOTES_SAMPLED:
+            return data[: data.index(b"\n", _QUOTES_SAMPLED) + 1], line
+    return data, line
+
+
+def tsv_uses_quoting(file: RawFile, width: int, delimiter: str = "\t") -> bool:
     """Spreadsheets and pandas quote TSV cells as in CSV, while corpora take quotes as text. See who wrote this."""
+    data, first_line = _from_the_first_quote(file)
+    data = data.replace(delimiter.encode(), b"\t")
     if not re.search(rb'(?:^|\t)"', data, re.MULTILINE):
         return False
     cells = list(
@@ -147,12 +166,12 @@ def tsv_uses_quoting(file: RawFile, data: bytes, first_line: int, width: int) ->
     # A writer quotes a cell that holds a quote, a tab or a newline; some quote every cell.
     doubled = sum(b'"' in cell[1][1:-1] for cell in quoted)
     if doubled and re.match(rb'"[^"]*+(?:""[^"]*+)*+\Z', data[cells[-1].start() :]):
-        stray -= 1  # The cell goes on in the next block.
+        stray -= 1  # The cell goes on beyond the sample.
     lines = data[: data.rfind(b"\n")].split(b"\n")
     regular_as_text = all(line.count(b"\t") in (width - 1, width) for line in lines if line.strip())
     if stray > 10 * doubled and (regular_as_text or stray > len(quoted)):
         return False
-    on_every_line = len(quoted) >= len(lines) > 1
+    on_every_line = len(quoted) >= len(lines) > 1 and first_line <= 2
     if doubled > 10 * stray or (not stray and (on_every_line or not regular_as_text)):
         return True
     line = first_line + data.count(b"\n", 0, (quoted or cells)[0].start())

@@ -1,6 +1,8 @@
 """Plain text, by line, paragraph or file, and line-aligned files."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.config import Read
-from pipeline.errors import InputError
+from pipeline.errors import ConfigError, InputError
 from pipeline.ragged import Ragged, gather_spans, strings_of, utf8_of
 from pipeline.sources.formats.streams import (
     RawFile,
@@ -19,7 +21,9 @@ from pipeline.sources.formats.streams import (
     text_block,
     whole_records,
 )
-from pipeline.sources.rows import Block, Rejection, Rows, Wanted, named
+from pipeline.sources.rows import Block, Column, Rejection, Rows, Wanted, named
+
+_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 
 
 def split_lines(data: bytes) -> pa.Array:
@@ -41,7 +45,25 @@ def paragraphs_of(blank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return edges[::2], edges[1::2] - edges[::2]
 
 
-def text_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
+def _fasttext_columns(lines: pa.Array) -> tuple[dict[str, Column], np.ndarray]:
+    """Labels may stand anywhere in a line. A line with several has a list."""
+    labels = [_LABEL.findall(line) for line in lines.to_pylist()]
+    texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(lines, r"(^|\s+)__label__\S+", ""))
+    single = [own[0] if len(own) == 1 else own or None for own in labels]
+    return {"text": texts, "label": single, "labels": labels}, np.ones(len(lines), bool)
+
+
+def _pattern_columns(lines: pa.Array, pattern: str) -> tuple[dict[str, Column], np.ndarray]:
+    """And which lines match."""
+    try:
+        groups = pc.extract_regex(lines, f"(?s)^(?:{pattern})$")
+    except pa.ArrowInvalid as error:
+        raise ConfigError(f"read.pattern: {error}.\nName every group, or write it as (?:...).") from None
+    names = [each.name for each in groups.type]
+    return dict(zip(names, groups.flatten(), strict=True)), groups.is_valid().to_numpy(zero_copy_only=False)
+
+
+def text_blocks(file: RawFile, read: Read, wanted: Wanted, *, fasttext: bool = False) -> Iterator[Block]:
     boundary = {"line": after_last_line, "paragraph": after_last_blank_line, "file": lambda _: 0}[read.unit]
 
     def parse(text: Text) -> Rows:
@@ -57,8 +79,12 @@ def text_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
             groups = pa.LargeListViewArray.from_arrays(starts, counts, lines).flatten()
             groups = pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(counts)]), groups)
             examples = pc.binary_join(groups, pa.scalar("\n", pa.large_string()))
+        columns, fits = {"text": examples}, np.ones(len(starts), bool)
+        if fasttext or read.pattern:
+            columns, fits = _pattern_columns(examples, read.pattern) if read.pattern else _fasttext_columns(examples)
         where = f"{file.name} (read as plain text; see read.format)"
-        return Rows(named({"text": examples}, len(starts), wanted, where), starts + text.first_line)
+        rows = Rows(named(columns, len(starts), wanted, where), starts + text.first_line)
+        return rows.rejecting(dict.fromkeys(np.flatnonzero(~fits).tolist(), "this does not match read.pattern."))
 
     for text in whole_records(file, boundary):
         yield text_block(file, text, parse)
@@ -69,13 +95,15 @@ class _LineQueue:
 
     def __init__(self, file: RawFile) -> None:
         self.file, self.taken = file, 0
-        self._texts = whole_records(file)
+        self._texts = whole_records(replace(file, ends_lines_at_cr=False))  # A stray one must shift no pair.
         self._lines, self._broken = pa.array([], pa.large_string()), np.zeros(0, bool)
 
     def available(self) -> int:
         if not len(self._lines) and (text := next(self._texts, None)):
             data, broken = repaired(text.data)
             self._lines = split_lines(data)
+            if not self.taken and text.newlines == 1 and data.strip().count(b"\r") > 1:
+                raise self.file.error(1, "its lines end with a carriage return alone.\nSave it with LF or CRLF.")
             self._broken = np.isin(np.arange(len(self._lines)), broken)
         return len(self._lines)
 
