@@ -5,9 +5,12 @@ import sys
 from functools import partial
 from itertools import product
 from statistics import median
+from timeit import timeit
 
 from benchmarks import equality, inputs, models
-from benchmarks.processes import cold_build, cold_python_build, engine_shares, peak_memory, run_peer
+from benchmarks.processes import cold_build, cold_python_build, engine_shares, fresh, peak_memory, run_peer
+from pipeline import build
+from pipeline.graph.housekeeping import disk_size
 
 PEER_NAMES = {
     "tokenizers": "datasets + tokenizers",
@@ -18,10 +21,13 @@ PEER_NAMES = {
     "trl": "TRL",
     "trl_pairs": "TRL",
     "lhotse": "Lhotse",
+    "lhotse_speeds": "Lhotse",
+    "whisper": "datasets + its extractor",
     "datatrove": "datatrove",
 }
 CHECKS = {"datatrove": equality.same_as_datatrove, "trl": equality.same_conversations, "lhotse": equality.same_features}
-CHECKS |= {"trl_pairs": equality.same_pairs}
+CHECKS |= {"trl_pairs": equality.same_pairs, "spans": equality.same_spans}
+CHECKS |= {"whisper": equality.same_whisper_features, "lhotse_speeds": equality.same_lengths}
 TOKENIZERS_1 = os.environ.get("PREPAD_TOKENIZERS_1_PYTHON")
 
 
@@ -61,6 +67,8 @@ def compare(dataset, peers, build=cold_build):
         "megabytes": path.stat().st_size / 1e6,
         "peak_mb": peak_memory(built),
         "engines": engine_shares(built),
+        "disk_mb": disk_size(built.glob("shards/*")) / 1e6,
+        "peer_disk_mb": disk_size(folder.glob("[!c]*")) / 1e6,
     }
 
 
@@ -109,7 +117,13 @@ def cases():
 
     for task, model in product(("packed chat", "tool conversations", "preference pairs"), models.TEMPLATES):
         found[f"{task}, {model}"] = partial(conversations, task, model), ["trl_pairs" if "pairs" in task else "trl"]
-    audio = {"fields": {"audio": {"type": "audio", "column": "audio_filepath"}}, "batching": {"max_frames": 20000}}
+    windows = {"column": ["question", "context"], "max_length": 384, "stride": 128}
+    answer = {"answer": {"type": "span", "of": "text", "start": "start", "text": "answer"}}
+
+    def speech(folder=inputs.speech, **settings):
+        fields = {"audio": {"type": "audio", "column": "audio_filepath"} | settings}
+        return {"splits": {"train": folder() / "manifest.jsonl"}, "fields": fields, "batching": {"max_frames": 20000}}
+
     plain = ["tokenizers"]
     return found | {
         "Chinese, BERT": (lambda: text_dataset(inputs.language("zh", 60), "BERT"), plain),
@@ -129,11 +143,26 @@ def cases():
             lambda: text_dataset(inputs.shaped("documents"), "BERT", {"type": "document"}),
             ["documents"],
         ),
-        "log-mel features, 5 hours": (
-            lambda: {"splits": {"train": inputs.speech() / "manifest.jsonl"}} | audio,
-            ["lhotse"],
-        ),
+        "100,000 spans, BERT": (lambda: text_dataset(inputs.questions(), "BERT", windows, answer), ["spans"]),
+        "log-mel features, 5 hours": (speech, ["lhotse"]),
+        "log-mel features, 5 hours at three speeds": (partial(speech, speeds=[0.9, 1, 1.1]), ["lhotse_speeds"]),
+        "log-mel features, segments of 5 hour-long files": (partial(speech, inputs.long_recordings), ["lhotse"]),
+        "Whisper features, 5 hours": (partial(speech, features="pretrained", name="openai/whisper-tiny"), ["whisper"]),
     }
+
+
+def sources():
+    """The seconds of `pipeline.build` on the prose in each form, in a process that has its libraries loaded."""
+    import datasets
+    import pandas
+
+    frame = pandas.read_json(inputs.prose(), lines=True, dtype=False)
+    datasets.Dataset.from_pandas(frame).save_to_disk(saved := fresh("saved"))
+    forms, times = {"JSON Lines": inputs.prose(), "save_to_disk folder": saved, "pandas frame": frame}, {}
+    for name in [*forms] * 8:
+        config = {"datasets": {"data": text_dataset(forms[name], "Llama 3")}, "results": fresh("prepad")}
+        times.setdefault(name, []).append(timeit(partial(build, config, quiet=True), number=1))
+    return {name: median(own[1:]) for name, own in times.items()}
 
 
 def measurements():
@@ -145,4 +174,4 @@ def measurements():
         f"build: {name}, pipeline.build": partial(measure, name, build=cold_python_build)
         for name in ("Llama 3, prose", "Llama 3, 1 GB")
     }
-    return {f"build: {name}": partial(measure, name) for name in cases()} | in_python
+    return {f"build: {name}": partial(measure, name) for name in cases()} | in_python | {"cost: sources": sources}

@@ -21,7 +21,7 @@ def ours(dataset, key, mask):
     return Ragged.concat(blocks).take(np.argsort(np.concatenate(rows)))
 
 
-def saved_column(folder, name):
+def saved_column(folder, name, dtype=np.int32):
     blocks = []
     for path in sorted(folder.glob("dataset/*.arrow")):
         for batch in pa.ipc.open_stream(pa.memory_map(str(path))):
@@ -30,7 +30,7 @@ def saved_column(folder, name):
                 levels.append(values.value_lengths().to_numpy())
                 values = values.flatten()
             lengths = levels[0] if len(levels) == 1 else Ragged.from_lengths(levels[1], levels[0]).row_sums()
-            blocks.append(Ragged.from_lengths(values.to_numpy().astype(np.int32), lengths))
+            blocks.append(Ragged.from_lengths(values.to_numpy().astype(dtype), lengths))
     return Ragged.concat(blocks)
 
 
@@ -110,12 +110,41 @@ def same_pairs(dataset, folder):
         assert_same(ours(dataset, f"{side}_ids", f"{side}_mask"), theirs)
 
 
+def same_spans(dataset, folder):
+    assert_same(ours(dataset, "text_ids", "text_mask"), saved_column(folder, "input_ids"))
+    theirs = pa.concat_tables(
+        pa.ipc.open_stream(str(path)).read_all() for path in sorted(folder.glob("dataset/*.arrow"))
+    )
+    for batch in ShardLoader(dataset):
+        for key in ("start", "end"):
+            assert batch[f"answer_{key}"].tolist() == theirs[f"{key}_positions"].take(batch.row.numpy()).to_pylist(), (
+                "spans differ"
+            )
+
+
+def same_whisper_features(dataset, folder):
+    theirs = saved_column(folder, "input_features", np.float32)
+    for batch in ShardLoader(dataset):
+        own = batch.audio_features[0][batch.audio_mask[0]].numpy()
+        padded = np.pad(own, ((0, 3000 - len(own)), (0, 0)), "edge").T.ravel()
+        assert np.abs(padded - theirs[int(batch.row[0])]).max() < 1e-3, "features differ"
+
+
+def same_lengths(dataset, folder):
+    """The two resamplers differ, so at other speeds only the numbers of frames are compared."""
+    from lhotse import CutSet
+
+    theirs = sorted(cut.num_frames for cut in CutSet.from_file(folder / "cuts.jsonl"))
+    own = np.sort(np.concatenate([batch.audio_lengths for batch in ShardLoader(dataset)]))
+    assert np.abs(own - theirs).max() <= 3, "lengths differ"
+
+
 def same_features(dataset, folder):
     """Lhotse stores only centred frames, so values are compared with its extractor on Kaldi's frames. It leaves samples
     in -1..1, where Kaldi has 16-bit integers: a constant apart, above its floor."""
     from lhotse import CutSet, Fbank, FbankConfig
 
-    cuts = {cut.recording_id: cut for cut in CutSet.from_file(folder / "cuts.jsonl")}
+    cuts = {cut.id: cut for cut in CutSet.from_file(folder / "cuts.jsonl")}
     extractor = Fbank(FbankConfig(snip_edges=True, high_freq=0))
     for batch in ShardLoader(dataset):
         stored = [cuts[str(row)] for row in batch.row.tolist()]

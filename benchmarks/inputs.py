@@ -226,3 +226,40 @@ def speech(path):
         shutil.copy(manifest.parent / record["audio_filepath"], path / f"{len(records)}.flac")
         records.append(record | {"audio_filepath": f"{len(records)}.flac"})
     write_records(path / "manifest.jsonl", records)
+
+
+@made_once("long-recordings")
+def long_recordings(path):
+    """The same sounds, joined into files of an hour."""
+    import soundfile
+
+    path.mkdir()
+    records, files, hour = [], {}, 3600 * 16000
+    for number, line in enumerate((speech() / "manifest.jsonl").read_bytes().splitlines()):
+        samples, name = soundfile.read(speech() / f"{number}.flac", dtype="int16")[0], f"{len(files) - 1}.flac"
+        if not files or (files[name].frames > hour and len(files) < 5):
+            files[name := f"{len(files)}.flac"] = soundfile.SoundFile(path / f"{len(files)}.flac", "w", 16000, 1)
+        place = {"audio_filepath": name, "offset": files[name].frames / 16000, "duration": len(samples) / 16000}
+        records.append(json.loads(line) | place)
+        files[name].write(samples)
+    for file in files.values():
+        file.close()
+    write_records(path / "manifest.jsonl", records)
+
+
+@made_once("questions.jsonl")
+def questions(path):
+    """100,000 passages of three paragraphs, all different. An answer is a word of letters."""
+    texts, rng = paragraphs(), random.Random(0)
+
+    def record(at):
+        context = " ".join(texts[at : at + 3]) + " The end."
+        word = rng.choice(list(re.finditer(r"(?<![^ ])[A-Za-z]+(?= )", context)))
+        return {
+            "question": " ".join(texts[at + 3].split()[:8])[:60] + "?",
+            "context": context,
+            "start": word.start(),
+            "answer": word[0],
+        }
+
+    write_records(path, map(record, range(0, 300_000, 3)))

@@ -97,6 +97,7 @@ def tables(results):
                 for run in training["runs"]
             ],
         ),
+        "sources": table(["the prose as", "s"], results["cost: sources"].items()),
         "inference": comparison(results, "predict", "s"),
         "trainers": table(
             ["trainer", "steps", "s", "faster by", "test accuracy"],

@@ -186,15 +186,74 @@ def trl_pairs(path, folder, output):
     _save_prepared(DPOTrainer, options, path, folder, output, ref_model=_tiny_model())
 
 
-def lhotse(path, _, output):
+def spans(path, folder, output):
+    """The usual preprocessing of question answering."""
+    from transformers import PreTrainedTokenizerFast
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json")
+    options = {"truncation": "only_second", "max_length": 384, "stride": 128, "return_overflowing_tokens": True}
+
+    def encode(rows):
+        encoded, starts, ends = (
+            tokenizer(rows["question"], rows["context"], return_attention_mask=False, **options),
+            [],
+            [],
+        )
+        for window, row in zip(encoded.encodings, encoded.pop("overflow_to_sample_mapping"), strict=True):
+            start = rows["start"][row]
+            first, last = (window.char_to_token(at, 1) for at in (start, start + len(rows["answer"][row]) - 1))
+            starts.append(0 if None in (first, last) else first)
+            ends.append(0 if None in (first, last) else last)
+        return dict(encoded, start_positions=starts, end_positions=ends)
+
+    map_and_save(load(path, output), encode, output)
+
+
+def whisper(path, folder, output):
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    import soundfile
+    from transformers import WhisperFeatureExtractor
+
+    extractor = WhisperFeatureExtractor()
+
+    def encode(rows):
+        sounds = [soundfile.read(Path(path).parent / name, dtype="float32")[0] for name in rows["audio_filepath"]]
+        return {"input_features": extractor(sounds, sampling_rate=16000, return_tensors="np").input_features}
+
+    dataset = load(path, output)  # Its cache is the result: a second copy of these features would be slow.
+    dataset.map(
+        encode,
+        batched=True,
+        batch_size=8,
+        writer_batch_size=64,
+        num_proc=CORES,
+        remove_columns=dataset.column_names,
+        cache_file_name=f"{output}/dataset/features.arrow",
+    )
+
+
+def lhotse_speeds(path, _, output):
+    lhotse(path, _, output, speeds=(0.9, 1.1))
+
+
+def lhotse(path, _, output, speeds=()):
     """Uncompressed, which is faster than its default and is what prepad stores."""
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"  # for its workers too
     import torch
     from lhotse import CutSet, Fbank, FbankConfig, NumpyFilesWriter, Recording
 
     torch.set_num_threads(1)
-    names = [json.loads(line)["audio_filepath"] for line in Path(path).read_bytes().splitlines()]
-    cuts = CutSet.from_cuts(Recording.from_file(Path(path).parent / name).to_cut() for name in names)
+    records = list(map(json.loads, Path(path).read_bytes().splitlines()))
+    whole = {
+        name: Recording.from_file(Path(path).parent / name).to_cut() for name in {r["audio_filepath"] for r in records}
+    }
+    cuts = []
+    for row, record in enumerate(records):
+        cut = whole[record["audio_filepath"]]
+        cut = cut.truncate(offset=record["offset"], duration=record["duration"]) if "offset" in record else cut
+        cuts.append(cut.with_id(str(row)))
+    cuts = CutSet.from_cuts([*cuts, *(cut.perturb_speed(speed) for speed in speeds for cut in cuts)])
     extractor = Fbank(FbankConfig(high_freq=0))
     options = {"num_jobs": CORES, "storage_type": NumpyFilesWriter, "progress_bar": False}
     cuts.compute_and_store_features(extractor, f"{output}/features", **options).to_file(f"{output}/cuts.jsonl")

@@ -22,7 +22,7 @@ path and the nearest valid name. This page is drawn from the settings in the cod
 """
 SHARED = {
     Field.Settings: "Every field",
-    SequenceField.Settings: "Every sequence field: text, document, chat, tokens, audio and array",
+    SequenceField.Settings: "Every sequence field: text, document, choices, chat, tokens, audio and array",
 }
 TYPE_NAMES = {int: "integer", float: "number", str: "string", bool: "true or false", list: "list", dict: "mapping"}
 

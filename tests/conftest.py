@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import Project
-
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run side by side.
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    from tests.project import Project  # It imports torch, which must see the settings above.
+
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
 

@@ -1,5 +1,6 @@
 """The programs in examples/, run as their docstrings say."""
 
+import json
 import re
 import runpy
 import sys
@@ -184,3 +185,14 @@ def test_the_tagger_scores_as_one_sentence_at_a_time_does(project, corpora):
     in_batches = tagger.tag_split(model, loader)
     assert in_batches == (true, alone) and f1_score(*in_batches) == f1_score(true, alone) > 0.01
     assert "F1 " in project.python(EXAMPLES / "tagger.py", project.dataset, "--epochs=1")
+
+
+def test_the_speech_recognizer_learns_from_a_kaldi_folder(project, corpora):
+    folder = corpora / "librispeech_samples"
+    records = list(enumerate(map(json.loads, (folder / "manifest.jsonl").read_text().splitlines())))
+    project.write("data/train/wav.scp", [f"u{n} {folder / each['audio_filepath']}" for n, each in records])
+    project.write("data/train/text", [f"u{n} {each['text']}" for n, each in records])
+    assert "make 90 examples" in project.prepad("build", REPOSITORY / "examples/speech_recognizer.yaml")
+    output = project.python(REPOSITORY / "examples/speech_recognizer.py", "results/speech", 4)
+    first, *_, last = (float(line.split()[-1]) for line in output.splitlines())
+    assert last < 0.9 * first

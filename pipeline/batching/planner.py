@@ -66,8 +66,8 @@ def plan_batches(shapes: Any, max_frames: int | None = None, **options: Any) -> 
         for key, value in (options | {"max_frames": max_frames}).items()
     }
     settings: Batching = parse(given, Batching, "plan_batches")
-    if settings.pack:
-        raise ConfigError("plan_batches groups whole rows; packing is a setting of a dataset.")
+    if settings.pack or settings.distinct:
+        raise ConfigError("plan_batches groups whole rows by shape; pack and distinct are settings of a dataset.")
     for path, problem in batching_problems(settings, shapes.shape[1]):
         raise ConfigError(f"plan_batches{path}: {problem}")
     bounds = Bounds(settings, [[column] for column in range(shapes.shape[1])])
@@ -124,6 +124,8 @@ def make_plan(
 
 def _plan_pool(shapes: np.ndarray, rows: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     own = shapes.take(rows, 0)
+    if bounds.settings.distinct and bounds.capacity(widths := own.max(0, keepdims=True))[0] >= len(rows):
+        return rows, np.array([len(rows)]), widths
 
     def attempt(scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         order = banded_order(own, bounds, scale) if bounds.settings.sort else np.arange(len(own))

@@ -8,6 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.batching.bounds import Bounds
+from pipeline.batching.distinct import distinct_groups
+from pipeline.batching.ordering import ascending, hashed_order
 from pipeline.batching.packing import Packs, best_fit, concatenate
 from pipeline.batching.planner import Plan, make_plan, rounded_up
 from pipeline.config import Batching
@@ -70,8 +72,12 @@ def plan_examples(
     pad_to: Mapping[str, int | None],
     excluded: np.ndarray,
     tokens: Mapping[str, np.ndarray],
+    distinct: np.ndarray | None = None,
 ) -> SplitPlan:
-    """`tokens` has each example's number of tokens for the fields where its shape does not tell, as for documents."""
+    """`tokens` has each example's number of tokens for the fields where its shape does not tell, as for documents.
+
+    `distinct` has its fingerprint in each of the fields of that setting.
+    """
     columns = field_columns(layout)
     pools = _pools(shapes, layout) if batching.sort else None
     packs = None
@@ -89,6 +95,10 @@ def plan_examples(
                         shapes[:, column], batching.pad_to_multiple
                     )
     bounds = Bounds(batching, list(columns.values()))
+    if distinct is not None:  # Shortest first, so that the batches which stay small are those of the longest rows.
+        rows = hashed_order(len(padded), batching.seed)
+        rows = rows[ascending(padded.sum(1)[rows])] if batching.sort else np.arange(len(padded))
+        pools = distinct_groups(distinct, rows, bounds.capacity(padded))
     # The order of the fields in the config must not change the batches. Only max_joint is defined by it.
     ordered = [columns[name] for name in (columns if batching.max_joint else sorted(columns))]
     order = [column for own in ordered for column in own]

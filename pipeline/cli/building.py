@@ -70,7 +70,11 @@ def build(arguments: tuple[str, ...], only: tuple[str, ...], verbose: bool) -> N
 @click.option("-o", "--output", default="config.yaml", show_default=True, help="Where to write it; - prints it.")
 @click.option("--name", help="The dataset's name. Default: from the files.")
 @click.option("--tokenizer", help="A hub name or path. Default: a vocabulary fitted on the data.")
-@click.option("--format", "file_format", help="jsonl, json, csv, tsv, text, fasttext, conll, parquet or arrow. Default: from the contents.")
+@click.option(
+    "--format",
+    "file_format",
+    help="jsonl, json, csv, tsv, text, fasttext, conll, parquet or arrow. Default: from the contents.",
+)
 @click.option("--encoding", default="utf-8", show_default=True, help="The files' text encoding.")
 @click.option("--quoting", type=click.Choice(["csv", "none"]), help="For a table whose quotes are ambiguous.")
 @click.option("--force", is_flag=True, help="Replace an existing config.")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pipeline.config.settings import Positive, Settings, doc
 
 Paths = str | Annotated[list[str], Meta(min_length=1)]
-Format = Literal["jsonl", "json", "csv", "tsv", "text", "fasttext", "conll", "parquet", "arrow"]
+Format = Literal["jsonl", "json", "csv", "tsv", "text", "fasttext", "conll", "parquet", "arrow", "lhotse"]
 _FOR_EVALUATION = re.compile(
     r"^(?!.*train)(.*[\W_])?(test[ab]?|dev|val|valid|validation|eval)([\W\d_]|$)", re.IGNORECASE
 )
@@ -76,6 +76,7 @@ class Batching(Settings, frozen=True, kw_only=True):
     ] = None
     oversize: Annotated[Literal["error", "alone", "drop"], doc("For an example that alone breaks a bound.")] = "error"
     seed: Annotated[int, Meta(ge=0), doc("Breaks ties between rows of one shape.")] = 0
+    distinct: Annotated[list[str], doc("Fields whose values never repeat within a batch.")] = []
     pack: Annotated[Pack | None, doc("Put several examples into each row.")] = None
 
 

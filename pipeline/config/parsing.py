@@ -39,7 +39,7 @@ def parse(value: Any, annotation: Any, path: str) -> Any:
         return {str(key): parse(item, get_args(members[0])[1], f"{path}.{key}") for key, item in value.items()}
     if members == [Any]:
         return value
-    if members == [bool] and isinstance(value, str):
+    if bool in members and str not in members and isinstance(value, str):
         value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
     try:
         return msgspec.convert(value, annotation, strict=isinstance(value, bool))

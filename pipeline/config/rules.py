@@ -77,6 +77,8 @@ def batching_problems(batching: Batching, sequence_count: int) -> Iterator[Probl
         yield ".max_joint", "this bound needs two sequence fields."
     if batching.max_shapes and not batching.sort:
         yield ".max_shapes", "choosing shapes needs sort: true."
+    if batching.distinct and (batching.pack or batching.max_shapes):
+        yield ".distinct", "this cannot go with pack or max_shapes."
     if batching.pack and batching.pack.length % batching.pad_to_multiple:
         yield ".pack.length", "this must be a multiple of pad_to_multiple."
     if batching.pack and batching.max_frames and batching.max_frames < batching.pack.length:

@@ -14,7 +14,7 @@ from pipeline.config.settings import Problem, doc
 from pipeline.errors import suggestion
 from pipeline.ragged import Ragged
 from pipeline.sources.rows import Rows
-from pipeline.storage.layout import Layout
+from pipeline.storage.layout import ArraySpec, Layout
 from pipeline.storage.manifest import FieldInfo
 
 
@@ -28,6 +28,7 @@ class Context:
     folders: Sequence[Path]  # of each piece that is read: what the paths inside it are relative to
     encoder_for: Callable[[str], Any] | None  # the loaded tokenizer that a field defines
     filters: bool = False  # whether settings may leave rows out: not in an evaluation split, nor in `loader.encode`
+    is_training: bool = False  # whether this is the training split, without its holdouts
 
 
 @dataclass
@@ -170,6 +171,9 @@ class Field:
         """The settings that `encode` depends on, for the cache key. Files count by their bytes, not their names."""
         return self.settings
 
+    def finishing_settings(self) -> Any:
+        """The settings that only `finish` and `finished_output` depend on."""
+
     def input_files(self) -> list[str]:
         """The files that its settings name."""
         return []
@@ -177,6 +181,11 @@ class Field:
     def linked_files(self, rows: Rows) -> list[str]:
         """For each row, the file that it names, relative to the file that holds the row; or an empty string."""
         raise NotImplementedError
+
+    @property
+    def linked_root(self) -> str | None:
+        """The folder that those files are relative to instead."""
+        return None
 
     def outputs(self) -> Layout:
         """Every array that it stores, and the labels that are derived from them."""
@@ -200,6 +209,10 @@ class Field:
 
     def finish(self, info: FieldInfo, learned: Learned) -> None:
         """Write what it has learned into its entry of the manifest."""
+
+    def finished_output(self, spec: ArraySpec, info: FieldInfo) -> ArraySpec:
+        """One of its arrays, with the `scale` and `shift` that follow from what it has learned."""
+        return spec
 
     def settings_like(self, info: FieldInfo, settings: Mapping[str, Any]) -> Any:
         """Its settings when it takes what a built dataset's field has learned; None if it learns for itself."""

@@ -25,6 +25,7 @@ from pipeline.fields.values import spelled_class
 from pipeline.ragged import Ragged, renumbered
 from pipeline.sources.rows import Rejection, Rows, Wanted, as_list
 from pipeline.storage.layout import Layout
+from pipeline.storage.manifest import FieldInfo
 from pipeline.user_code import UserCode
 
 # Each type's module and class. Named rather than imported, so that a build loads only the libraries it needs.
@@ -39,6 +40,8 @@ TYPES = {
     "array": "array.Array",
     "chat": "chat.Chat",
     "tokens": "tokens.Tokens",
+    "span": "span.Span",
+    "choices": "choices.Choices",
     "string": "string.String",
 }
 _NAMES_OF_TARGETS = ("target", "tgt", "output", "answer", "response", "summary")
@@ -106,7 +109,15 @@ class Fields(dict[str, Field]):
         A field in `classes` is made from that class, and the code that its type names is left alone.
         """
         self._dataset, self._root = dataset, root
-        context = Context(dataset, root, self, folders, encoder_for, dataset.filters(split))
+        context = Context(
+            dataset,
+            root,
+            self,
+            folders,
+            encoder_for,
+            dataset.filters(split),
+            bool(split and dataset.is_training(split)),
+        )
         for name, given in dataset.fields.items():
             if may_run and given["type"] not in TYPES and not _may_run(given["type"], root, may_run):
                 self[name] = Field(name, Field.Settings(), context)
@@ -147,10 +158,13 @@ class Fields(dict[str, Field]):
         if all(field.settings.optional for field in sequences):
             yield "fields", "give at least one text, document, chat, tokens, audio or array field that is not optional."
         if sum(field.makes_windows for field in sequences) > 1:
-            yield "fields", "only one field may have overflow: window or train_on: each."
+            yield "fields", "only one field may have overflow: window, train_on: each or speeds."
         yield from (
             (f"batching{path}", problem) for path, problem in batching_problems(dataset.batching, len(sequences))
         )
+        for name in dataset.batching.distinct:
+            if name not in self:
+                yield "batching.distinct", f"there is no field {name!r}. {suggestion(name, self, 'Fields')}"
         if dataset.batching.pack and (len(sequences) > 1 or not all(field.can_be_packed for field in self.values())):
             yield (
                 "batching.pack",
@@ -231,6 +245,9 @@ class Fields(dict[str, Field]):
     @cached_property
     def layout(self) -> Layout:
         return _joined([field.prepared_outputs() for field in self.values()])
+
+    def with_learned(self, layout: Layout, infos: Mapping[str, FieldInfo]) -> Layout:
+        return replace(layout, arrays=[self[s.field].finished_output(s, infos[s.field]) for s in layout.arrays])
 
     def with_padding(self, layout: Layout) -> Layout:
         """A layout with the fields' `pad_side` and `pad_value`."""

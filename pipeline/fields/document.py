@@ -27,10 +27,40 @@ _ENDS = {
 }
 
 
-class Document(ProseField):
+class NestedField(ProseField):
+    """A field with several sequences in each example."""
+
+    def outputs(self) -> Layout:
+        name, tokens = self.name, super().outputs()
+        sentences = Axis(f"{name}.sentences", name, rounded=False)
+        lengths = ArraySpec(f"{name}_lengths", name, "int32", axes=(sentences.name,), lengths=f"{name}_counts")
+        ids = replace(tokens.arrays[0], axes=(sentences.name, name))
+        total = Axis(f"{name}.tokens", name, planned=False)  # Nothing is padded along it; it is for the statistics.
+        return Layout([lengths, ids], [sentences, *tokens.axes, total])
+
+    def store(self, sentences: Ragged, groups: np.ndarray, encoded: Encoded) -> None:
+        """`groups` are the offsets that group the sequences by example."""
+        name = self.name
+        lengths = Ragged(sentences.lengths, groups)
+        encoded.arrays = {f"{name}_lengths": lengths, f"{name}_ids": sentences.merged(lengths.offsets)}
+        encoded.axes = {
+            f"{name}.sentences": lengths.lengths,
+            name: lengths.row_maxima(),
+            f"{name}.tokens": lengths.row_sums(),
+        }
+
+    def show(self, example: Example) -> Shown:
+        mask, data, heading = self.shown_mask(example)
+        rows = zip(example.arrays[f"{self.name}_ids"], mask, strict=True)
+        sentences = [self.spelled(example, ids[kept]) for ids, kept in rows if kept.any()]
+        lines = [f"  {number}: {' '.join(each['tokens'])}" for number, each in enumerate(sentences)]
+        return Shown(data | {"sentences": sentences}, [heading, *lines])
+
+
+class Document(NestedField):
     """`f_ids` [B,S,L], `f_mask`, `f_lengths` [B,S], `f_counts`. `max_length` limits L."""
 
-    class Settings(ProseField.Settings, frozen=True, kw_only=True):
+    class Settings(NestedField.Settings, frozen=True, kw_only=True):
         max_sentences: Annotated[Positive | None, doc("Limit on S; follows `overflow`.")] = None
         split: Annotated[Literal["sentence", "line"], doc("How a string is cut. A list is taken as it is.")] = (
             "sentence"
@@ -41,14 +71,6 @@ class Document(ProseField):
     @cached_property
     def specials(self) -> list[list[int]]:
         return self.special_tokens_for(1).ids
-
-    def outputs(self) -> Layout:
-        name, tokens = self.name, super().outputs()
-        sentences = Axis(f"{name}.sentences", name, rounded=False)
-        lengths = ArraySpec(f"{name}_lengths", name, "int32", axes=(sentences.name,), lengths=f"{name}_counts")
-        ids = replace(tokens.arrays[0], axes=(sentences.name, name))
-        total = Axis(f"{name}.tokens", name, planned=False)  # Nothing is padded along it; it is for the statistics.
-        return Layout([lengths, ids], [sentences, *tokens.axes, total])
 
     def texts(self, rows: Rows) -> pa.Array:
         return self.fitted_on(self._sentences(rows, Encoded())[0])
@@ -62,7 +84,7 @@ class Document(ProseField):
         return string_lists(rows.columns[column], column, encoded, self.settings.optional, split, words_or_text)
 
     def encode(self, rows: Rows, done: Mapping[str, Encoded]) -> Encoded:
-        encoded, name, settings = Encoded(), self.name, self.settings
+        encoded, settings = Encoded(), self.settings
         window, (before, after) = settings.overflow == "window", self.specials
         reserved = len(before) + len(after)
         texts, groups = self._sentences(rows, encoded)
@@ -80,18 +102,5 @@ class Document(ProseField):
         cut = cut_to(documents.lengths, self.limit("max_sentences"), window=window)
         encoded.windows = cut.rows if window else None
         sentences = sentences.take(cut.apply(documents).values)
-        lengths = Ragged(sentences.lengths, offsets_of(cut.lengths))
-        encoded.arrays = {f"{name}_lengths": lengths, f"{name}_ids": sentences.merged(lengths.offsets)}
-        encoded.axes = {
-            f"{name}.sentences": cut.lengths,
-            name: lengths.row_maxima(),
-            f"{name}.tokens": lengths.row_sums(),
-        }
+        self.store(sentences, offsets_of(cut.lengths), encoded)
         return encoded
-
-    def show(self, example: Example) -> Shown:
-        mask, data, heading = self.shown_mask(example)
-        rows = zip(example.arrays[f"{self.name}_ids"], mask, strict=True)
-        sentences = [self.spelled(example, ids[kept]) for ids, kept in rows if kept.any()]
-        lines = [f"  {number}: {' '.join(each['tokens'])}" for number, each in enumerate(sentences)]
-        return Shown(data | {"sentences": sentences}, [heading, *lines])

@@ -154,7 +154,9 @@ class Multilabel(ClassField):
         names, groups = string_lists(rows.columns[column], column, encoded, optional, split, class_name, is_text=False)
         flags = Ragged(pc.is_in(names, pa.array(["0", "1"])).to_numpy(zero_copy_only=False), groups)
         for row in np.flatnonzero((flags.lengths > 2) & (flags.row_sums() == flags.lengths)).tolist():
-            encoded.reject(row, f"{self.name} is a list of 0 and 1, not of classes.\nTo serve it as it is, use type: number.")
+            encoded.reject(
+                row, f"{self.name} is a list of 0 and 1, not of classes.\nTo serve it as it is, use type: number."
+            )
         codes = self.numbered(rows, names, groups, encoded)
         real = codes.values >= 0
         classes, missing = (

@@ -41,9 +41,7 @@ class Number(Field):
 
     class Settings(Field.Settings, frozen=True, kw_only=True):
         dtype: Annotated[Literal["float32", "float64", "int64"], doc("As served.")] = "float32"
-        decimal: Annotated[Literal[".", ","] | None, doc("The decimal mark. Needed for values like `1,234`.")] = (
-            None
-        )
+        decimal: Annotated[Literal[".", ","] | None, doc("The decimal mark. Needed for values like `1,234`.")] = None
 
     settings: Settings
 
@@ -51,7 +49,9 @@ class Number(Field):
 
     def notes(self, counts: Mapping[str, int]) -> list[str]:
         if len(counts) > 1:
-            problem = f"{self.name} has numbers with a decimal comma, and others like 1.250, where the point is ambiguous."
+            problem = (
+                f"{self.name} has numbers with a decimal comma, and others like 1.250, where the point is ambiguous."
+            )
             raise InputError(f"{problem}\nSet decimal to ',' or '.'.")
         return []
 

@@ -30,14 +30,15 @@ class Cut:
         return ragged.mostly_whole_slices(self.rows, self.starts, self.lengths)
 
 
-def cut_to(lengths: np.ndarray, room: int | np.ndarray | None, *, window: bool) -> Cut:
+def cut_to(lengths: np.ndarray, room: int | np.ndarray | None, *, window: bool, stride: int = 0) -> Cut:
+    """Windows share `stride` items."""
     rows = np.arange(len(lengths))
     if room is None or not window:
         return Cut(rows, np.zeros_like(rows), lengths if room is None else np.minimum(lengths, room))
-    counts = np.maximum(1, -(-lengths // room))
+    counts = 1 + np.maximum(0, -((room - lengths) // np.maximum(room - stride, 1)))
     rows = np.repeat(rows, counts)
     widths = np.broadcast_to(room, len(lengths))[rows]
-    starts = positions_within(counts) * widths
+    starts = positions_within(counts) * (widths - stride)
     return Cut(rows, starts, np.minimum(lengths[rows] - starts, widths))
 
 
@@ -143,14 +144,23 @@ class SequenceField(Field):
         spec = ArraySpec(key, name, dtype, served, (name,), pad=pad, lengths=f"{name}_lengths", mask=f"{name}_mask")
         return Layout([spec], [Axis(name, name)])
 
-    def fit(self, content: Ragged, encoded: Encoded, reserved: int = 0, word_offsets: np.ndarray | None = None) -> Cut:
+    def fit(
+        self,
+        content: Ragged,
+        encoded: Encoded,
+        reserved: int = 0,
+        word_offsets: np.ndarray | None = None,
+        stride: int = 0,
+    ) -> Cut:
         """Apply the length settings to rows that will gain `reserved` special tokens."""
         room, window = self.room_for_content(reserved), self.settings.overflow == "window"
+        if room and stride >= room:
+            raise ConfigError(f"fields.{self.name}.stride: a window holds only {room} tokens. Lower it.")
         self.judge_lengths(content.lengths + reserved, encoded)
         if window and room and word_offsets is not None:
             cut = windows_between_words(content, word_offsets, room)
         else:
-            cut = cut_to(content.lengths, room, window=window)
+            cut = cut_to(content.lengths, room, window=window, stride=stride)
         encoded.empty = content.lengths == 0
         encoded.windows = cut.rows if window else None
         encoded.axes[self.name] = cut.lengths + reserved
@@ -183,7 +193,7 @@ class SequenceField(Field):
             encoded.leave_out(over, reason)
         elif overflow == "error":
             for row in np.flatnonzero(over).tolist():
-                encoded.reject(row, f"{reason(row)}.\nRaise it, or set overflow to truncate, window or drop.")
+                encoded.reject(row, f"{reason(row)}.\nRaise it, or set overflow: drop to leave such rows out.")
         elif overflow != "window":
             encoded.truncated = over if encoded.truncated is None else encoded.truncated | over
 

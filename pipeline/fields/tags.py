@@ -69,7 +69,9 @@ class Tags(ClassField):
     def _by_word(self, rows: Rows, word_counts: np.ndarray, encoded: Encoded) -> np.ndarray:
         """A class for every word of the block; -100 in rows that have none or are bad."""
         column, settings = self.columns[0], self.settings
-        names, groups = string_lists(rows.columns[column], column, encoded, settings.optional, str.split, class_name, is_text=False)
+        names, groups = string_lists(
+            rows.columns[column], column, encoded, settings.optional, str.split, class_name, is_text=False
+        )
         codes = self.numbered(rows, names, groups, encoded)
         fits = codes.lengths == word_counts
         for row in np.flatnonzero(~fits).tolist():

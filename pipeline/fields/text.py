@@ -1,7 +1,8 @@
 """`text`: one text, a pair, columns joined by a template, or words that carry tags."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from string import Formatter
 from typing import Annotated, Any, Literal
 
@@ -14,11 +15,12 @@ from pipeline.config import settings as config
 from pipeline.config.settings import Positive, Problem, doc
 from pipeline.errors import ConfigError
 from pipeline.fields.base import Encoded
-from pipeline.fields.sequence import cut_to
+from pipeline.fields.pairs import Passages, encode_pairs
+from pipeline.fields.prefixes import columns_in, filled, with_prefix
 from pipeline.fields.tokenized import ProseField
-from pipeline.fields.values import Lists, string_lists, strings
+from pipeline.fields.values import BadValue, Lists, string_lists, strings
 from pipeline.fields.word_pieces import locate_words, spaced_as_in_sentences, tokenize_words
-from pipeline.ragged import Ragged, join_rows, strings_of, utf8_of
+from pipeline.ragged import Ragged, join_rows, run_offsets, strings_of, utf8_of
 from pipeline.sources.rows import Rows
 from pipeline.storage.layout import ArraySpec, Axis, Layout, Targets
 from pipeline.tokenization.spec import SpecialTokens
@@ -45,6 +47,12 @@ class Text(ProseField):
             str | Annotated[int, Meta(ge=0)] | None,
             doc("The token or id that opens `decoder_input_ids`, before all the ids."),
         ] = None
+        stride: Annotated[
+            int, Meta(ge=0), doc("Tokens that a window shares with the next. It sets overflow: window.")
+        ] = 0
+        prefix: Annotated[
+            list[str], doc('Special tokens that open the text, such as a language and a task: `["<|{locale}|>"]`.')
+        ] = []
         ctc: Annotated[Ctc | None, doc("Check that this target fits its input.")] = None
 
     settings: Settings
@@ -76,6 +84,14 @@ class Text(ProseField):
             return super().columns
         return [column for _, column, _, _ in self._template if column is not None]
 
+    @property
+    def side_columns(self) -> list[str]:
+        return columns_in(self.settings.prefix)
+
+    @property
+    def makes_windows(self) -> bool:
+        return super().makes_windows or bool(self.settings.stride)
+
     def check(self) -> Iterator[Problem]:
         settings, fields = self.settings, self.context.fields
         yield from (each for each in super().check() if each[0] != ".column" or len(settings.column or ()) != 2)
@@ -87,6 +103,16 @@ class Text(ProseField):
             yield ".labels", "packed rows are causal. Leave this out."
         if settings.decoder_start is not None and settings.labels != "teacher_forcing":
             yield ".decoder_start", "this needs labels: teacher_forcing."
+        if settings.stride and (
+            settings.overflow not in (None, "window") or not (settings.max_length or settings.pad_to)
+        ):
+            yield ".stride", "this is for windows: give max_length, and no other overflow."
+        if self.has_words and (settings.stride or settings.prefix):
+            yield "", "words with tags take neither stride nor prefix."
+        if settings.prefix and (
+            self._is_pair or not all(re.fullmatch(r"([^{}]|\{[\w.]+\})+", t) for t in settings.prefix)
+        ):
+            yield ".prefix", "this is for a single text. Write each token as it is, with any column in braces."
         if ctc := settings.ctc:
             yield from self.check_reference(".ctc.input", ctc.input, "an audio or array field", lambda f: f.names_files)
             if "window" in (settings.overflow, getattr(fields[ctc.input].settings, "overflow", None)):
@@ -94,6 +120,7 @@ class Text(ProseField):
 
     def resolved(self) -> Any:
         settings, pack = super().resolved(), self.context.dataset.batching.pack
+        settings = replace(settings, overflow="window") if settings.stride else settings
         return replace(settings, labels="causal", eos=settings.eos is not False) if pack else settings
 
     @cached_property
@@ -108,7 +135,7 @@ class Text(ProseField):
             if number is None or number >= self.vocabulary.size:
                 raise ConfigError(f"fields.{self.name}.decoder_start: the tokenizer has no token {start!r}.")
             return number
-        if self.settings.labels != "teacher_forcing" or self._specials.ids[0]:
+        if self.settings.labels != "teacher_forcing" or self._specials.ids[0] or self.settings.prefix:
             return None
         return self.vocabulary.pad_id if self.vocabulary.bos_id is None else self.vocabulary.bos_id
 
@@ -153,7 +180,8 @@ class Text(ProseField):
         encoded, name = Encoded(), self.name
         if self._is_pair:
             first, second = map(self.ids_of, self._texts(rows, encoded))
-            ids = self._encode_pair(first, second, encoded)
+            encoded.shared = encode_pairs(self, first, second, self._specials, encoded, self.settings.stride)
+            ids = encoded.arrays[f"{name}_ids"]
         else:
             ids = self._encode_single(rows, encoded)
         encoded.arrays[f"{name}_ids"] = ids
@@ -162,10 +190,10 @@ class Text(ProseField):
             ids = encoded.arrays[f"{name}_ids"]
         if self.settings.labels:
             encoded.supervised = np.maximum(ids.lengths - (self._start_id is None), 0)
-        if (
-            self.settings.ctc and self.context.filters and self.settings.ctc.input in done
-        ):  # `verify` leaves the sound out.
-            self._check_ctc(ids, done[self.settings.ctc.input].axes[self.settings.ctc.input], encoded)
+        if (ctc := self.settings.ctc) and self.context.filters and ctc.input in done:  # `verify` leaves the sound out.
+            frames, copies = done[ctc.input].axes[ctc.input], done[ctc.input].windows
+            fewest = frames if copies is None else np.minimum.reduceat(frames, run_offsets(copies)[:-1])
+            self._check_ctc(ids, fewest, encoded)
         return encoded
 
     def _blank_missing(self, encoded: Encoded) -> None:
@@ -179,11 +207,13 @@ class Text(ProseField):
             encoded.arrays[key] = ragged.slices(np.arange(len(ragged)), 0, ragged.lengths * kept)
 
     def _encode_single(self, rows: Rows, encoded: Encoded) -> Ragged:
-        before, after = self._specials.ids
-        reserved = len(before) + len(after)
+        before, after, reserved = self._around(rows, encoded)
         if not self.has_words:
             content = self.ids_of(*self._texts(rows, encoded))
-            return join_rows(before, self.fit(content, encoded, reserved).apply(content), after)
+            cut = self.fit(content, encoded, reserved, stride=self.settings.stride)
+            before, after = (each.take(cut.rows) if isinstance(each, Ragged) else each for each in (before, after))
+            encoded.shared = Passages(content, cut, np.full(len(cut.rows), len(self._specials.ids[0])))
+            return join_rows(before, cut.apply(content), after)
         words, groups = self._words(rows, encoded)
         pieces = tokenize_words(self, words, groups)
         content = pieces.merged(groups)
@@ -193,31 +223,40 @@ class Text(ProseField):
         encoded.axes[f"{self.name}.words"] = located.starts.lengths
         return join_rows(before, cut.apply(content), after)
 
-    def _encode_pair(self, first: Ragged, second: Ragged, encoded: Encoded) -> Ragged:
-        specials, window = self._specials.ids, self.settings.overflow == "window"
-        reserved = sum(map(len, specials))
-        a, b = first.lengths, second.lengths
-        self.judge_lengths(a + b + reserved, encoded)
-        encoded.empty = a + b == 0
-        if (room := self.room_for_content(reserved)) is not None:
-            # Longest first: the shorter text keeps up to half the room, and an odd place goes to the longer.
-            share = np.where(a <= b, room // 2, room - room // 2) if not window else room // 2
-            kept = np.minimum(a, np.maximum(share, room - b))
-            # Windows run over the second text, each with the first before it, as in question answering.
-            cut = cut_to(b, np.maximum(room - kept, window), window=window)
-            if window:
-                encoded.windows, encoded.truncated = cut.rows, kept < a
-            first, second = first.slices(cut.rows, 0, kept[cut.rows]), cut.apply(second)
-        if self._specials.swapped:
-            first, second = second, first
-        types = [
-            text.with_values(np.full(len(text.values), type_id, np.uint8))
-            for text, type_id in zip((first, second), self._specials.text_types, strict=True)
+    def _around(self, rows: Rows, encoded: Encoded) -> tuple[Any, Any, int]:
+        """The special tokens before and after each row's text, and their number."""
+        before, after = self._specials.ids
+        if not (prefix := self.settings.prefix):
+            return before, after, len(before) + len(after)
+        names = columns_in(prefix)
+        columns = [strings(rows.columns[name], name, encoded, self.settings.optional).to_pylist() for name in names]
+        found = [self._with_prefix(values) for values in (zip(*columns, strict=True) if names else [()] * len(rows))]
+        for row, own in enumerate(found):
+            if isinstance(own, str) and not names:
+                raise ConfigError(f"fields.{self.name}.prefix: {own}")
+            if isinstance(own, str) and row not in encoded.missing:
+                encoded.reject(row, f"for the prefix of {self.name}, {own}")
+        good = next((own for own in found if not isinstance(own, str)), (before, after))
+        sides = [
+            Ragged.from_lists([(good if isinstance(own, str) else own)[n] for own in found], np.int32) for n in (0, 1)
         ]
-        around = self._specials.types
-        encoded.arrays[f"{self.name}_type_ids"] = join_rows(around[0], types[0], around[1], types[1], around[2])
-        encoded.axes[self.name] = first.lengths + second.lengths + reserved
-        return join_rows(specials[0], first, specials[1], second, specials[2])
+        return sides[0], sides[1], sum(map(len, good))
+
+    @cached_property
+    def _with_prefix(self) -> Callable[[tuple[str, ...]], tuple[list[int], list[int]] | str]:
+        """For the values of the prefix's columns. A string says what is wrong."""
+        reference, prefix = self.encoder.spec.reference, self.settings.prefix
+        language_last = str(self.encoder.config.get("tokenizer_class")).startswith("MBartTokenizer")
+
+        def around(values: tuple[str, ...]) -> tuple[list[int], list[int]] | str:
+            tokens = [filled(token, dict(zip(columns_in(prefix), values, strict=True))) for token in prefix]
+            before, after = map(reference.spell, self._specials.ids)
+            try:
+                return with_prefix(before, after, tokens, language_last=language_last, token_id=reference.token_id)
+            except BadValue as problem:
+                return str(problem)
+
+        return lru_cache(4096)(around)
 
     def _check_ctc(self, ids: Ragged, frames: np.ndarray, encoded: Encoded) -> None:
         """CTC needs a step for each token, and a blank between two equal ones."""

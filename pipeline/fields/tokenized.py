@@ -123,15 +123,24 @@ class TokenizedField(SequenceField):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        size, blank = self.encoder.spec.size, self.tokenizer.blank
+        size, blank, pads = self.encoder.spec.size, self.tokenizer.blank is True, self.tokenizer.blank == "pad"
         if isinstance(self.tokenizer, Fitted):
             reserved = self.tokenizer.reserved_tokens()
             mask = next((reserved.index(token) for token in ("<mask>", "[MASK]") if token in reserved), None)
-            return Vocabulary(size, PAD, UNK, BOS, EOS, BLANK if blank else None, mask, list(range(len(reserved))))
+            return Vocabulary(
+                size, PAD, UNK, BOS, EOS, BLANK if blank else PAD if pads else None, mask, list(range(len(reserved)))
+            )
         pad, unk, bos, eos, mask = map(self.encoder.spec.role_ids.get, ("pad", "unk", "bos", "eos", "mask"))
         pad = (eos or 0) if pad is None else pad
         return Vocabulary(
-            size + blank, pad, unk, bos, eos, size if blank else None, mask, self.encoder.spec.special_ids
+            size + blank,
+            pad,
+            unk,
+            bos,
+            eos,
+            size if blank else pad if pads else None,
+            mask,
+            self.encoder.spec.special_ids,
         )
 
     def longest_for_model(self) -> int | None:

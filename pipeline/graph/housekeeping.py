@@ -69,7 +69,10 @@ def unneeded(results: Path) -> list[Path]:
         folders = [*sorted(stages), "recipes", *([] if unsure else ["tokenizers"])]
         found += [path for name in folders for path, key in _own(home / name) if key not in keys]
     return found + [
-        path for name in (*sorted(stages), "logs", TABLES) for path, key in _own(results / STORE / name) if key not in shared
+        path
+        for name in (*sorted(stages), "logs", TABLES)
+        for path, key in _own(results / STORE / name)
+        if key not in shared
     ]
 
 

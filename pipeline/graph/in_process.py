@@ -28,7 +28,9 @@ def build(
     and the bytes are those of the workflow. Unless `quiet`, progress and a summary go to stderr.
     """
     try:
-        settings = msgspec.to_builtins(_with_saved_tables(config) if isinstance(config, Mapping) else config, enc_hook=os.fspath)
+        settings = msgspec.to_builtins(
+            _with_saved_tables(config) if isinstance(config, Mapping) else config, enc_hook=os.fspath
+        )
     except (TypeError, RecursionError) as error:
         raise ConfigError(f"A config holds only dicts, lists, strings, paths, numbers and tables: {error}.") from None
     except OSError as error:

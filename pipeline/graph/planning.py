@@ -116,7 +116,9 @@ def _refuse_test_files_in_training(graph: TaskGraph) -> None:
     for path in graph.source_names(training) if others else ():
         if (split := others.get(identity(path))) and identity(path) not in named:
             problem = f"{path} is the data of {split}, but {training} matches it too."
-            raise ConfigError(f"datasets.{graph.name}.splits: {problem}\nNarrow the glob, or list the files of {training}.")
+            raise ConfigError(
+                f"datasets.{graph.name}.splits: {problem}\nNarrow the glob, or list the files of {training}."
+            )
 
 
 def _cut_by_listings(workspace: Workspace, inputs: Inputs) -> bool:

@@ -43,7 +43,7 @@ def summary(folder: Path | str, manifest: Manifest) -> str:
         if split.supervised is not None:
             notes.append(f"{name}: {split.supervised:,} tokens are supervised, {split.supervised_share:.1%} of all.")
         if split.examples > split.rows_kept:
-            notes.append(f"{name}: rows were cut into windows, giving {split.examples:,} examples.")
+            notes.append(f"{name}: its rows make {split.examples:,} examples, as windows, turns or speeds.")
         if split.rows_cut:
             notes.append(
                 f"{name}: {split.rows_cut:,} rows are longer than pack.length, and go on in further packed rows."

@@ -14,11 +14,17 @@ from pipeline.loading.dataset import ShardDataset
 from pipeline.storage.layout import IGNORED
 
 
-def label_count(inputs: dict[str, Any], batch: Batch) -> Tensor:
+def label_count(inputs: dict[str, Any], batch: Batch, config: Any) -> Tensor:
     """What a model's mean loss is the mean of: labelled tokens or examples. It is 0 for a filler."""
     labels = inputs.get("labels")
-    if labels is None or batch.is_filler:
-        return batch.example_weights.new_tensor(len(batch), dtype=torch.int64)
+    ctc = (
+        "input_values" in inputs
+        and labels is not None
+        and labels.ndim == 2
+        and getattr(config, "ctc_loss_reduction", None)
+    )
+    if labels is None or batch.is_filler or ctc:  # A CTC loss is a mean over examples, or a batch's sum.
+        return batch.example_weights.new_tensor(min(len(batch), 1) if ctc == "sum" else len(batch), dtype=torch.int64)
     return (has_value(labels) if labels.is_floating_point() else labels != IGNORED).sum()
 
 
@@ -44,10 +50,12 @@ def without_filler_rows(inputs: dict[str, Any], is_real: Tensor) -> dict[str, An
 class Evaluation:
     """Stands in for an evaluation's DataLoader, and records what the trainer makes of each batch."""
 
-    def __init__(self, dataset: ShardDataset, inputs_of: Callable[..., dict[str, Any]], *, is_counted: bool) -> None:
+    def __init__(
+        self, dataset: ShardDataset, inputs_of: Callable[..., dict[str, Any]], config: Any, *, is_counted: bool
+    ) -> None:
         """`is_counted` is false on a rank that sees the same batches as another, under tensor parallelism."""
         self.shards, self._inputs_of, self._is_counted = dataset, inputs_of, is_counted
-        self.wants_outputs = False
+        self._config, self.wants_outputs = config, False
         self._losses: list[tuple[float, int]] = []
         self._outputs: list[tuple[np.ndarray, Any]] = []
 
@@ -60,7 +68,11 @@ class Evaluation:
             inputs, rows = self._inputs_of(batch, keep_packed=not self.wants_outputs), batch[batch.naming.served("row")]
             if not batch.naming.layout.packed:
                 inputs = without_filler_rows(inputs, rows >= 0)
-            self._is_filler, self._rows, self.count = batch.is_filler, rows[rows >= 0], label_count(inputs, batch)
+            self._is_filler, self._rows, self.count = (
+                batch.is_filler,
+                rows[rows >= 0],
+                label_count(inputs, batch, self._config),
+            )
             yield inputs
 
     def record(self, loss: Tensor | None, outputs: Any) -> None:

@@ -121,7 +121,7 @@ class ShardTrainerMixin(_Base):
             inputs = self.model_inputs(batch)
             if "labels" in inputs and inputs["labels"].is_floating_point() and not batch.is_filler:
                 inputs = without_filler_rows(inputs, batch.example_weights > 0)  # Such a loss knows no -100.
-            counts.append(label_count(inputs, batch))
+            counts.append(label_count(inputs, batch, getattr(self.model, "config", None)))
             samples.append(with_values_only(inputs))
         total = self.accelerator.reduce(torch.stack(counts).sum(), "sum").clamp(min=1)
         # Each batch's mean loss counts by its share of the step's labels. DDP then divides by the number of ranks.
@@ -165,7 +165,7 @@ class ShardTrainerMixin(_Base):
     def _evaluation(self, dataset: ShardDataset) -> Evaluation:
         shards = self._for_this_rank(dataset, shuffle=False, regroup=False, accumulate=1)
         is_counted = self.args.process_index % (self.args.world_size // shards.world_size) == 0
-        return Evaluation(shards, self.model_inputs, is_counted=is_counted)
+        return Evaluation(shards, self.model_inputs, getattr(self.model, "config", None), is_counted=is_counted)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

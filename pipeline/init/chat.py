@@ -33,14 +33,16 @@ def _layout(columns: Columns) -> dict[str, Settings]:
     if pair := next((pair for pair in _PAIRS if all(_is_reply(columns, name) for name in pair)), None):
         is_whole = any(name in turns and len(_first(columns, name)) > 1 for name in pair)
         prompt = next((name for name in turns if name not in pair and not is_whole), prompt)
-        own = [{"prompt": prompt, "completion": name} if prompt else {"column": name, "train_on": "last"} for name in pair]
+        own = [
+            {"prompt": prompt, "completion": name} if prompt else {"column": name, "train_on": "last"} for name in pair
+        ]
         return dict(zip(("chosen", "rejected"), own, strict=True))
     completion = next((name for name in _COMPLETIONS if _is_reply(columns, name)), None)
     if turns and turns[0] not in (prompt, completion, "history"):
         return {"chat": {"column": turns[0]}}
     if prompt in turns and completion not in turns and completion not in ("completion", "response"):
         return {"prompt": {"prompt": prompt}}
-    if prompt and completion:
+    if prompt and completion and not (completion == "answer" and columns.keys() & {"passage", "positive"}):
         further = [name for name in ("input", "context") if name in columns and prompt not in turns]
         return {"chat": {"prompt": [prompt, *further] if further else prompt, "completion": completion}}
     is_alone = prompt == "prompt" and not any(kind_of(name, columns) == "label" for name in columns if name != "answer")
@@ -58,8 +60,7 @@ def _has_tools(columns: Columns) -> bool:
 def chat_fields(columns: Columns, tokenizer: Settings | None) -> dict[str, Settings]:
     """Empty for other data."""
     fields, shared = _layout(columns), dict[str, Any]()
-    for side, names in (("system", ("system", "system_prompt")), ("history", ("history",)), ("tools", ("tools",))):
-        shared |= {side: name for name in names[::-1] if name in columns}
+    shared |= {name.split("_")[0]: name for name in ("system_prompt", "system", "history", "tools") if name in columns}
     if tokenizer is None and fields and _has_tools(columns):
         shared["template"] = TOOL_TEMPLATE.name
     tokenizers = [tokenizer or {"kind": "pretrained", "name": TOKENIZER}, {"kind": "shared", "field": "chosen"}]

@@ -15,7 +15,10 @@ TARGET = re.compile(
 )
 WORD_COLUMNS = "words", "tokens"
 _AUDIO = re.compile(r".*\.(wav|flac|ogg|opus|mp3|m4a|aiff?|sph)", re.IGNORECASE)
-_IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|idx|index|key|uuid|url|date|time|timestamp)|q?id\d|unnamed.*)|.*[a-z]I[Dd]|")
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|idx|index|key|uuid|url|date|time|timestamp)|q?id\d|unnamed.*)|.*[a-z]I[Dd]|"
+)
+_DATE = re.compile(r"\d\d:\d\d:\d\d|\d{4}-\d\d-\d\d")
 _NUMBER = re.compile(r"[-+]?(\d*[.,]?\d+([eE][-+]?\d+)?)")
 
 
@@ -40,7 +43,9 @@ def words_for(name: str, columns: Columns) -> str | None:
         return len(value.split()) if isinstance(value, str) else len(value) if isinstance(value, list) else None
 
     for other in (other for other in WORD_COLUMNS if other in columns and name not in WORD_COLUMNS):
-        if all(count(a) is not None and count(a) == count(b) for a, b in zip(columns[name], columns[other], strict=True)):
+        if all(
+            count(a) is not None and count(a) == count(b) for a, b in zip(columns[name], columns[other], strict=True)
+        ):
             return other
     return None
 
@@ -76,6 +81,8 @@ def kind_of(name: str, columns: Columns) -> str | None:
         return "audio"
     if all(text.lower().endswith(".npy") for text in texts):
         return "array"
+    if all(len(text) < 40 and _DATE.search(text) for text in texts):
+        return None
     if name == "tags" and words_for(name, columns):
         return "tags"
     if distinct == 1 and len(texts) > 20 and not is_target:

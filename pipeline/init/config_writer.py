@@ -15,7 +15,7 @@ _ADVICE = {
     "chat": "name the tokenizer of the model that you will train: its chat template is used",
     "label": "classes are sorted; list `classes` to fix their order",
     "tags": "a word's first piece carries its tag; see `align`",
-    "audio": "80 log-mel bins at 16 kHz; see `features` and `sample_rate`",
+    "audio": "80 log-mel bins at 16 kHz; for Whisper or wav2vec2, set features: pretrained and its `name`",
 }
 
 
@@ -65,6 +65,7 @@ def config_text(name: str, proposal: Proposal) -> str:
     lines += [
         "    batching:",
         f"      max_frames: {20000 if 'audio' in kinds else 8192}  # rows x padded length; see `prepad plan`",
+        *([f"      distinct: {_flow(proposal.distinct)}  # for in-batch negatives"] if proposal.distinct else []),
         "      oversize: alone  # a longer example gets a batch of its own",
         "    shards: {format: arrow}  # or pt",
     ]

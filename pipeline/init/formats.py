@@ -22,6 +22,7 @@ from pipeline.sources.rows import Wanted
 _SPAN_TAG = re.compile(r"O|[BIESUL]([-_].+)?")
 _LABEL_FIRST = re.compile(r"([A-Z]+:[a-z]+|[-+]?\d) \S")  # as in TREC, and in SST's sentence files
 _LABEL_LAST = re.compile(r".+@\w+")
+_LHOTSE_KEYS = (b'"recording_id"', b'"duration"'), (b'"sources"', b'"sampling_rate"')
 _CLASS_LIKE = re.compile(r"-?[\d.,]+")
 
 
@@ -32,7 +33,9 @@ def _lines(file: RawFile) -> list[str]:
     except UnicodeDecodeError as error:
         if error.start > len(head) - 4:  # A long line was cut inside a character.
             return head[: error.start].decode().split("\n")
-        raise file.error(head.count(b"\n", 0, error.start) + 1, f"{file.undecodable()} Here that is --encoding.") from None
+        raise file.error(
+            head.count(b"\n", 0, error.start) + 1, f"{file.undecodable()} Here that is --encoding."
+        ) from None
 
 
 def format_of(file: RawFile, by_ending: str) -> str:
@@ -96,7 +99,11 @@ def _conll_columns(lines: list[str]) -> list[str] | None:
     columns = list(zip(*(word[:width] for each in sentences for word in each if len(word) >= width), strict=True))
     words = max(range(width), key=lambda at: len({cell for cell in columns[at] if not cell.isdecimal()}))
     # A lemma may vary as much as its word, but comes after it.
-    words = next(at for at in range(width) if len({c for c in columns[at] if not c.isdecimal()}) > 0.7 * len(set(columns[words])) or at == words)
+    words = next(
+        at
+        for at in range(width)
+        if len({c for c in columns[at] if not c.isdecimal()}) > 0.7 * len(set(columns[words])) or at == words
+    )
     others = [at for at in range(width) if at != words and not all(map(str.isdecimal, columns[at]))]
     spans = [at for at in others if all(map(_SPAN_TAG.fullmatch, columns[at]))]
     spans = [at for at in spans if "B-NP" not in columns[at] and "I-NP" not in columns[at]] or spans  # not the chunks
@@ -107,16 +114,15 @@ def _conll_columns(lines: list[str]) -> list[str] | None:
 
 
 def _table(file: RawFile, read: Read, lines: list[str]) -> Read:
-    usual = _delimiter_of(list(filter(str.strip, lines))) if read.format == "tsv" else ","
+    usual = _delimiter_of(list(filter(str.strip, lines))) or ("\t" if read.format == "tsv" else ",")
     if lines[0].startswith("'") and re.search("'[,;\t|]'", lines[0]):
         read = replace(read, quote="'")
-    header = find_header(file, head_of(file), usual or "\t", read, Wanted(()))
-    if header is None:
+    is_plain = read.quoting is None and usual in "\t|" and read.quote == '"' and not lines[0].startswith('"')
+    if is_plain and any('"' in line for line in lines):  # Corpora with these delimiters often take quotes as text.
+        read = replace(read, quoting="csv" if tsv_uses_quoting(file, lines[0].count(usual) + 1, usual) else "none")
+    if (header := find_header(file, head_of(file), usual, read, Wanted(()))) is None:
         raise InputError(f"{file.name} has no rows.")
-    quoting, width = read.quoting or "csv", len(header.names)
-    if read.quoting is None and header.delimiter in "\t|" and not header.text.startswith(b'"') and read.quote == '"':
-        has_quotes = any('"' in line for line in lines)
-        quoting = ("csv" if tsv_uses_quoting(file, width, header.delimiter) else "none") if has_quotes else None  # type: ignore[assignment]
+    quoting, width = read.quoting or (None if header.delimiter == "\t" else "csv"), len(header.names)
     below = [line.split(header.delimiter) for line in lines[header.lines :][:200]]
     is_data = (
         len(name.split()) > 5
@@ -134,11 +140,24 @@ def _table(file: RawFile, read: Read, lines: list[str]) -> Read:
 
 def _text(read: Read, lines: list[str]) -> Read:
     filled = [line for line in lines if line.strip()]
-    if len(filled) > 2 and all(map(_LABEL_FIRST.match, filled)) and len({line.split()[0] for line in filled}) < len(filled):
+    if (
+        len(filled) > 2
+        and all(map(_LABEL_FIRST.match, filled))
+        and len({line.split()[0] for line in filled}) < len(filled)
+    ):
         return replace(read, pattern=r"(?P<label>\S+) (?P<text>.*)")
-    if len(filled) > 2 and all(map(_LABEL_LAST.fullmatch, filled)) and len({e.rsplit("@", 1)[1] for e in filled}) < len(filled):
+    if (
+        len(filled) > 2
+        and all(map(_LABEL_LAST.fullmatch, filled))
+        and len({e.rsplit("@", 1)[1] for e in filled}) < len(filled)
+    ):
         return replace(read, pattern=r"(?P<text>.*)@(?P<label>\w+)")
     return read
+
+
+def is_lhotse(file: RawFile) -> bool:
+    first_line = head_of(file).partition(b"\n")[0]
+    return any(all(key in first_line for key in keys) for keys in _LHOTSE_KEYS)
 
 
 def document_of(file: RawFile) -> Any:
@@ -207,7 +226,7 @@ def _levels(path: str, records: list[dict[str, Any]], depth: int) -> Iterator[tu
 
 def proposed_read(file: RawFile, read: Read) -> Read:
     """`read` has the format."""
-    if read.format in ("parquet", "arrow", "fasttext"):
+    if read.format in ("parquet", "arrow", "fasttext", "lhotse"):
         return read
     lines = _lines(file)
     if read.format in ("csv", "tsv"):

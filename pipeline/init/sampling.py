@@ -22,7 +22,7 @@ class Sample(NamedTuple):
 def sample_of(files: Files, pieces: list[Piece], class_column: str | None = None) -> Sample:
     blocks, size = [], 0
     for piece in pieces[:: -(-len(pieces) // _SAMPLED_FILES)]:
-        for block in files.read(piece, Wanted((), everything=True)) if size < SAMPLE_BYTES else ():
+        for block in files.read(piece, Wanted((), (FILE, FOLDER), everything=True)) if size < SAMPLE_BYTES else ():
             rows = block.parse()
             if rows.bad:
                 first = min(rows.bad)
@@ -33,14 +33,20 @@ def sample_of(files: Files, pieces: list[Piece], class_column: str | None = None
     if not sum(map(len, blocks)):
         raise InputError(f"{pieces[0].paths[0]} has no rows.")
     rows, hidden = Rows.concat(blocks), {FILE, FOLDER} - {class_column}
-    found = (flat for name, own in rows.columns.items() if name not in hidden for flat in _flattened(name, as_list(own)))
+    found = (
+        flat for name, own in rows.columns.items() if name not in hidden for flat in _flattened(name, as_list(own))
+    )
     return Sample(dict(found), rows.class_names)
 
 
 def _flattened(name: str, values: list[Any], depth: int = 0) -> Iterator[tuple[str, list[Any]]]:
     values = [None if value is ABSENT else value for value in values]
     are_objects = any(values) and all(value is None or isinstance(value, dict) for value in values)
-    if depth < 3 and are_objects and not any(value and value.keys() & {"role", "from", "bytes"} for value in values[:9]):
+    if (
+        depth < 3
+        and are_objects
+        and not any(value and value.keys() & {"role", "from", "bytes"} for value in values[:9])
+    ):
         for key in list(dict.fromkeys(key for value in values for key in value or ()))[:100]:
             yield from _flattened(f"{name}.{key}", [(value or {}).get(key) for value in values], depth + 1)
     else:

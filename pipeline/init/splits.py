@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.config import Read
 from pipeline.errors import InputError, listed
 from pipeline.object_store import ObjectStore, is_remote
-from pipeline.sources.files import COMPRESSIONS, UNREADABLE
+from pipeline.sources.files import COMPRESSIONS, UNREADABLE, speech_pieces
 from pipeline.sources.matching import matches
 from pipeline.sources.rows import FILE, FOLDER
 
@@ -72,6 +73,22 @@ def data_files(arguments: list[str], store: ObjectStore) -> list[str]:
     return list(dict.fromkeys(kept or found))
 
 
+def speech_folders(paths: list[str], arguments: list[str]) -> Arrangement | None:
+    """Those of Kaldi or LibriSpeech. Each is named as a whole."""
+    pieces, splits = speech_pieces(paths, Read()), dict[str, list[str]]()
+    for piece in pieces:
+        folder = os.path.dirname(piece.paths[0])
+        if piece.format == "librispeech":  # subset/speaker/chapter
+            subset = os.path.dirname(os.path.dirname(folder))
+            folder = subset if any(subset.startswith(os.path.normpath(each)) for each in arguments) else arguments[0]
+        splits.setdefault(_split_of(os.path.abspath(folder), 0) or "train", []).append(folder or ".")
+    return (
+        Arrangement({name: _one_or_all(list(dict.fromkeys(splits[name]))) for name in SPLITS if name in splits})
+        if pieces
+        else None
+    )
+
+
 def arranged(paths: list[str], format_of: Callable[[str], str]) -> Arrangement:
     if arrangement := _class_folders(paths, format_of):
         return arrangement
@@ -80,18 +97,20 @@ def arranged(paths: list[str], format_of: Callable[[str], str]) -> Arrangement:
         groups.setdefault(_split_of(path, 1), []).append(path)
     named = [path for split in SPLITS for path in groups.get(split, ())]
     if "train" not in groups and (others := groups.get(None)):
-        kinds = Counter(map(format_of, named or others[:50]))  # Plain text beside tables is a list of classes, or notes.
+        kinds = Counter(
+            map(format_of, named or others[:50])
+        )  # Plain text beside tables is a list of classes, or notes.
         kind = max(kinds, key=lambda each: (each != "text", kinds[each]))
-        groups["train"] = [path for path in others if len(kinds) == 1 and not named or format_of(path) == kind]
-    groups = {split: groups[split] for split in SPLITS if groups.get(split)}
-    used = {path for own in groups.values() for path in own}
-    ignored, first = [path for path in paths if path not in used], next(iter(groups.values()))
+        groups["train"] = [path for path in others if (len(kinds) == 1 and not named) or format_of(path) == kind]
+    splits = {split: groups[split] for split in SPLITS if groups.get(split)}
+    used = {path for own in splits.values() for path in own}
+    ignored, first = [path for path in paths if path not in used], next(iter(splits.values()))
     if format_of(first[0]) not in ("text", "conll") or len(first) == 1 or not all(map(_role_or_class, first)):
-        return Arrangement({split: _one_or_all(own) for split, own in groups.items()}, ignored)
+        return Arrangement({split: _one_or_all(own) for split, own in splits.items()}, ignored)
     if not any(map(_role, first)):
-        return Arrangement({split: _one_or_all(own) for split, own in groups.items()}, ignored, FILE)
+        return Arrangement({split: _one_or_all(own) for split, own in splits.items()}, ignored, FILE)
     columns = _columns_of(first)
-    return Arrangement({split: _aligned(own, columns) for split, own in groups.items()}, ignored)
+    return Arrangement({split: _aligned(own, columns) for split, own in splits.items()}, ignored)
 
 
 def _one_or_all(paths: list[str]) -> Any:
@@ -117,7 +136,9 @@ def _class_folders(paths: list[str], format_of: Callable[[str], str]) -> Arrange
     splits: dict[str, list[str]] = {}
     for folder in folders:
         splits.setdefault(_split_of(os.path.dirname(folder), 0) or "train", []).append(folder)
-    ignored = [os.path.dirname(p) if counts[os.path.dirname(p)] > 9 else p for p in paths if os.path.dirname(p) not in folders]
+    ignored = [
+        os.path.dirname(p) if counts[os.path.dirname(p)] > 9 else p for p in paths if os.path.dirname(p) not in folders
+    ]
     return Arrangement({name: splits[name] for name in SPLITS if name in splits}, list(dict.fromkeys(ignored)), FOLDER)
 
 
@@ -153,8 +174,12 @@ def _aligned(paths: list[str], columns: dict[str, str]) -> Any:
     def rest_of_name(path: str) -> str:
         return os.path.dirname(path) + re.sub(r"[^._]+$", "", _bare_name(path))
 
-    files = {column: sorted((p for p in paths if _role(p) == role), key=rest_of_name) for role, column in columns.items()}
+    files = {
+        column: sorted((p for p in paths if _role(p) == role), key=rest_of_name) for role, column in columns.items()
+    }
     if len({len(own) for own in files.values() if own}) > 1:
         counts = ", ".join(f"{len(own)} for {role}" for role, own in zip(columns, files.values(), strict=True))
-        raise InputError(f"These files look line-aligned, but there are {counts}.\nName the files that belong together.")
+        raise InputError(
+            f"These files look line-aligned, but there are {counts}.\nName the files that belong together."
+        )
     return {column: _one_or_all(own) for column, own in files.items() if own}

@@ -79,6 +79,22 @@ def mask_picture(lengths: np.ndarray, width: int, *, left: bool) -> str:
     return _svg(draw, "position; orange is padding", "row")
 
 
+def features_picture(frames: np.ndarray) -> str:
+    """A spectrogram, or the envelope of a waveform."""
+
+    def draw(axes: Any) -> None:
+        if frames.shape[1] > 1:
+            axes.imshow(frames.T, origin="lower", aspect="auto", cmap="magma")
+        else:
+            starts = np.arange(0, len(frames), len(frames) // 400 + 1)
+            axes.fill_between(
+                starts, *(each.reduceat(frames[:, 0], starts) for each in (np.minimum, np.maximum)), color=_DATA
+            )
+            axes.set_yticks([])
+
+    return _svg(draw, "frame", "bin" if frames.shape[1] > 1 else "")
+
+
 def bars(names: Sequence[str], counts: np.ndarray) -> str:
     """The seven most frequent classes and the seven rarest."""
     order = np.argsort(counts, kind="stable")

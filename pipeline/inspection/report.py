@@ -21,6 +21,8 @@ from pipeline.loading.folders import LocalFolder
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged
 from pipeline.storage.derived_keys import DerivedKeys
+from pipeline.storage.layout import Layout
+from pipeline.storage.shard import Arrays
 
 _AUDITED_SHARDS = 8
 _REJECTS_SHOWN = 20
@@ -57,7 +59,9 @@ def _section(stored: StoredSplit) -> dict[str, Any]:
         for name, counts in audit.class_counts.items()
     ]
     decoder, derived = Decoder(stored), DerivedKeys(split.layout)
-    batches = map(stored.batch, sorted({len(stored) * quarter // 4 for quarter in (1, 2, 3)}))
+    batches = [
+        derived.complete(stored.batch(at)) for at in sorted({len(stored) * quarter // 4 for quarter in (1, 2, 3)})
+    ]
     return {
         "name": stored.name,
         "figures": figures,
@@ -67,8 +71,16 @@ def _section(stored: StoredSplit) -> dict[str, Any]:
         "reasons": Counter(re.sub(r"\d+", "N", rejected.reason) for rejected in stored.rejects()).most_common(10),
         "rejects": list(islice(stored.rejects(), _REJECTS_SHOWN)),
         "sources": split.sources,
-        "samples": [format_example(next(decoder.examples(derived.complete(batch))), 600) for batch in batches],
+        "samples": [
+            (_pictures(split.layout, each), format_example(next(decoder.examples(each)), 600)) for each in batches
+        ],
     }
+
+
+def _pictures(layout: Layout, batch: Arrays) -> list[str]:
+    """Of the features of its first example."""
+    frames = (batch[spec.key][0][batch[str(spec.mask)][0]] for spec in layout.sequences if spec.tail)
+    return [charts.features_picture(each.astype(np.float32)) for each in frames if len(each)]
 
 
 def _tokens_by_batch(stored: StoredSplit) -> dict[str, np.ndarray]:

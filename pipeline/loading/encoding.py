@@ -78,6 +78,7 @@ class RecordEncoder:
             if known.get(name, tail) != tail:
                 raise InputError(f"{name} has the shape {list(tail)}, but the dataset has {list(known[name])}.")
         layout = fields.layout.narrowed_to(present, self._stored.manifest.classes, dict(tails))
+        layout = fields.with_learned(layout, self._stored.manifest.fields)
         layout = fields.with_padding(layout.with_rows("int64", packed=False))
         # Any pad value and any id fits these, where a build chooses the narrowest for its own.
         arrays = [replace(each, dtype="int64") if each.served == "int64" else each for each in layout.arrays]
@@ -116,7 +117,7 @@ class RecordEncoder:
             raise ConfigError(f"{problem}\nPass the function: loader.encode(records, hook=...).")
         given: Sequence[Any] = [records] if isinstance(records, str | Mapping) else list(records)
         if len(columns := fields.input_columns) == 1:
-            given = [{columns[0]: each} if isinstance(each, str | list) else each for each in given]
+            given = [{columns[0]: each} if isinstance(each, str | list | bytes) else each for each in given]
         if not given or not all(isinstance(each, Mapping) for each in given):
             raise InputError(
                 f"encode takes one or more dicts with the columns {listed(columns)}, not {quoted(records)}."

@@ -10,6 +10,7 @@ from torch import Tensor
 from pipeline.errors import ConfigError, listed
 from pipeline.loading.naming import Tensors
 from pipeline.loading.packed import READ_PADDING, can_stay_packed, packed_inputs, unpacked
+from pipeline.loading.speech_models import speech_inputs
 from pipeline.masks import data_mask
 from pipeline.storage.layout import IGNORED, ArraySpec
 
@@ -59,15 +60,12 @@ class HubInputs:
                 raise ConfigError(f"{self._name} is causal, but {forced[0]} has labels: teacher_forcing.\nUse causal.")
             others = [name for name in self._sequences if name not in (*forced, labels)] or list(self._sequences)
             causal = [name for name in self._targets if self._is_causal]
+            sounds = [name for name, spec in self._sequences.items() if spec.tail and main != "input_ids"]
             chosen = self._only(
-                renamed or list(filter(None, [self._naming.masked])) or causal or others, "the input", "input"
+                renamed or sounds or list(filter(None, [self._naming.masked])) or causal or others, "the input", "input"
             )
         if chosen not in self._sequences:
             raise ConfigError(f"{chosen!r} is not a sequence field of this batch, which has {listed(self._sequences)}.")
-        if (main != "input_ids" or self._sequences[chosen].tail) and chosen not in renamed:
-            raise ConfigError(
-                f"{self._name} takes {main}, which prepad cannot tell how to make from {chosen}.\nRename a key to it."
-            )
         return self._sequences[chosen]
 
     def _labels(self, source: ArraySpec, chosen: str | None) -> Tensor | None:
@@ -101,6 +99,11 @@ class HubInputs:
         # The whole target. The model knows what its decoder starts from.
         target = self._sequences[chosen]
         labels, _ = _aligned(self._tensor(target.key), self._tensor(target.mask), IGNORED, left=False)
+        if (
+            getattr(self._config, "model_type", "") == "whisper"
+            and labels[0, 0] == self._model.config.decoder_start_token_id
+        ):
+            labels = labels[:, 1:].contiguous()  # Its tokenizer writes that start, and the model would add another.
         return labels.masked_fill(self._tensor("row")[:, None] < 0, IGNORED)
 
     def arguments(
@@ -112,6 +115,20 @@ class HubInputs:
         self.used.add(source.field)
         if not to_generate and (found := self._labels(source, labels)) is not None:
             inputs["labels"] = found
+        if model is not None and (speech := speech_inputs(source, inputs[main], self._tensor(source.lengths), model)):
+            return inputs | speech
+        if (main != "input_ids" or source.tail) and self._naming.served(source.key) != main:
+            problem = f"{self._name} takes {main}, which prepad cannot tell how to make from {source.field}."
+            raise ConfigError(f"{problem}\nRename a key to it.")
+        if self._classifies == "ForMultipleChoice" and len(source.axes) == 2:
+            counts = self._tensor(f"{source.field}_counts")
+            if ((counts > 0) & (counts < mask.shape[1])).any():
+                problem = f"These rows differ in their number of choices, and {self._name} would score the padding."
+                raise ConfigError(
+                    f"{problem}\nKeep rows of one number in a transform, or pass the keys and mask its logits."
+                )
+        if "start_positions" in self._parameters:
+            inputs |= self._answer(mask.shape[1])
         if source.left and self._classifies == "ForSequenceClassification" and self._reads_first_token:
             raise ConfigError(f"{self._name} reads a row's first token, which is padding here.\nSet pad_side: right.")
         if self._layout.packed:
@@ -153,6 +170,13 @@ class HubInputs:
                 inputs[key] = self._batch[key]
                 self.used.add(spec.field)
         return inputs
+
+    def _answer(self, width: int) -> dict[str, Tensor]:
+        """Such a model ignores a position past the end, and would take -100 for 0."""
+        fields = [spec.field for spec in self._layout.arrays if spec.key == f"{spec.field}_passage_start"][:1]
+        self.used.update(fields)
+        ends = {f"{key}_positions": self._tensor(f"{field}_{key}") for field in fields for key in ("start", "end")}
+        return {name: positions.masked_fill(positions < 0, width) for name, positions in ends.items()}
 
     @property
     def _takes_types(self) -> bool:

@@ -148,6 +148,17 @@ class SplitReader:
         """
         return in_source_order(self._stored, rows, outputs)
 
+    def answer_texts(self, batch: Batch, starts: Any, ends: Any, *, field: str | None = None) -> list[str]:
+        """The passage's text between each row's two token positions, inclusive. Empty where they lie outside it."""
+        from pipeline.loading.answers import answer_texts, span_field
+        from pipeline.tokenization.reference import open_reference
+
+        field = span_field(self.manifest.config, field)
+        if (key := frozenset([field])) not in self._encoders:
+            vocabulary = batch.naming.vocabularies[self.manifest.config["fields"][field]["of"]]
+            self._encoders[key] = open_reference(self._stored.folder.path(vocabulary.bare_file))
+        return answer_texts(batch, field, starts, ends, self._encoders[key])
+
     def encode(
         self, records: Any, *, hook: Callable[..., Any] | None = None, types: Mapping[str, type] | None = None
     ) -> Batch:

@@ -58,6 +58,8 @@ class Steps:
             raise ConfigError(
                 "regroup reads from many shards at once. Raise cache_gb to hold the split, or leave it off."
             )
+        if self.regroup and self.stored.manifest.config["batching"].get("distinct"):
+            raise ConfigError("regroup would put equal values into one batch, which batching.distinct forbids.")
         self._last_totals: tuple[Any, StepTotals] = None, StepTotals(0, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:

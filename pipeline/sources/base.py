@@ -12,6 +12,7 @@ from pipeline.files import STORE
 from pipeline.sources.inputs import Inputs
 from pipeline.sources.rows import Block, Wanted
 
+ALL_ROWS = 0, 2**40  # the range of a part whose rows hold their sounds, and name no files
 TABLES = "tables"  # in the store: tables that were in memory
 
 
@@ -32,7 +33,11 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     @property
     def folder(self) -> str:
         """What the paths in its rows are relative to."""
-        return "" if is_saved_table(self.paths[0]) else os.path.dirname(self.paths[0])
+        return (
+            ""
+            if is_saved_table(self.paths[0]) or self.format in ("kaldi", "lhotse")
+            else os.path.dirname(self.paths[0])
+        )
 
 
 class Part(Struct, frozen=True, omit_defaults=True, rename={"pieces": "sources"}):

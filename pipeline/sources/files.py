@@ -16,6 +16,8 @@ from pipeline.sources.matching import distinct, matches, varying_part
 from pipeline.sources.partition import partition
 from pipeline.sources.rows import FILE, FOLDER, Block, Rows, Wanted
 
+_SPEECH = "kaldi", "lhotse", "librispeech"
+_KALDI_FILES = "text", "segments", "wav.scp", "utt2spk"
 # Format: module, function, options. Named rather than imported, as Arrow's Parquet and CSV code is slow to load.
 _READERS: dict[str, tuple[str, str, dict[str, object]]] = {
     "jsonl": ("json_document", "json_blocks", {"named_lines": True}),
@@ -27,6 +29,7 @@ _READERS: dict[str, tuple[str, str, dict[str, object]]] = {
     "conll": ("conll", "conll_blocks", {}),
     "parquet": ("columnar", "parquet_blocks", {}),
     "arrow": ("columnar", "arrow_blocks", {}),
+    **{name: ("speech", f"{name}_blocks", {}) for name in _SPEECH},
     "fasttext": ("text", "text_blocks", {"fasttext": True}),
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
@@ -40,7 +43,26 @@ _FORMATS = {f".{name}": name for name in get_args(Format)} | {
     ".pq": "parquet",
     ".feather": "arrow",
 }
-UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".7z", ".pkl", ".wav", ".flac", ".mp3"}
+UNREADABLE = {
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".docx",
+    ".pdf",
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".pkl",
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".opus",
+    ".m4a",
+    ".sph",
+    ".npy",
+}
 
 
 class Files(Source):
@@ -50,7 +72,8 @@ class Files(Source):
         """The whole files, in order."""
         split, read = self.settings, self.read_settings
         if not isinstance(split, dict):
-            return [piece_for(path, read) for path in distinct([path for path, _ in _data_files(split, read, store)])]
+            paths = distinct([path for path, _ in _data_files(split, read, store)])
+            return speech_pieces(paths, read) or [piece_for(path, read) for path in paths]
         files = {column: _data_files(paths, read, store, by_name=True) for column, paths in split.items()}
         if len({len(paths) for paths in files.values()}) > 1:
             counts = ", ".join(f"{len(paths)} for {column}" for column, paths in files.items())
@@ -61,7 +84,9 @@ class Files(Source):
             if len(set(names) - {None}) > 1:
                 problem = f"{listed(paths)} would be read side by side, but their names do not match."
                 raise InputError(f"{problem}\nList the files of each column, in the same order.")
-            pieces.append(Piece(paths, "aligned", [piece_for(path, read).compressions[0] for path in paths], list(files)))
+            pieces.append(
+                Piece(paths, "aligned", [piece_for(path, read).compressions[0] for path in paths], list(files))
+            )
         return pieces
 
     def parts(self, inputs: Inputs, cost: int) -> list[Part]:
@@ -75,7 +100,8 @@ class Files(Source):
         files = self.raw_files(piece)
         module, function, options = _READERS[piece.format]
         reader = getattr(import_module(f"pipeline.sources.formats.{module}"), function)
-        arguments = (files, piece.columns) if piece.format == "aligned" else (files[0], self.read_settings)
+        arguments: Any = (files, piece.columns) if piece.format == "aligned" else (files[0], self.read_settings)
+        arguments = [files] if piece.format in _SPEECH else arguments
         own = wanted._replace(required=tuple(name for name in wanted.required if name not in (FILE, FOLDER)))
         for block in reader(*arguments, own, **options):
             yield block._replace(parse=partial(_with_names, block.parse, piece.paths[0], wanted))
@@ -102,6 +128,26 @@ def piece_for(path: str, read: Read) -> Piece:
     return Piece([path], (not is_saved_table(path) and read.format) or _FORMATS.get(suffix, "text"), [compression])
 
 
+def speech_pieces(paths: list[str], read: Read) -> list[Piece]:
+    """Those of Kaldi, LibriSpeech or Lhotse. Other files beside them hold no rows."""
+
+    def piece(kind: str, *own: str) -> Piece:
+        return Piece(list(own), kind, [COMPRESSIONS.get(os.path.splitext(path)[1]) for path in own])
+
+    if read.format == "lhotse":
+        recordings = [path for path in paths if "recordings" in os.path.basename(path)]
+        return [piece("lhotse", path, *recordings) for path in paths if path not in recordings]
+    if read.format:
+        return []
+    folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == "wav.scp"]
+    # Kaldi keeps copies of a folder's parts inside it.
+    folders = [own for own in folders if not any(own.startswith(f"{other}/") for other in folders)]
+    present = set(paths)
+    kaldi = ([path for name in _KALDI_FILES if (path := os.path.join(folder, name)) in present] for folder in folders)
+    transcripts = (piece("librispeech", path) for path in paths if path.endswith(".trans.txt"))
+    return [piece("kaldi", *own) for own in kaldi] or list(transcripts)
+
+
 def _data_files(
     patterns: Paths, read: Read, store: ObjectStore | None, *, by_name: bool = False
 ) -> list[tuple[str, tuple[str, ...] | None]]:
@@ -111,7 +157,8 @@ def _data_files(
         if not (paths := matches(pattern, store)):
             advice = "Check the address." if is_remote(pattern) else f"Paths are relative to {os.getcwd()}."
             raise InputError(f"{pattern}: no such file, or nothing matches.\n{advice}")
-        _refuse_strays(pattern, paths, read)
+        if not speech_pieces(paths, read):
+            _refuse_strays(pattern, paths, read)
         if by_name and len(paths) > 1:
             found += sorted(((path, varying_part(pattern, path)) for path in paths), key=lambda pair: pair[1])
         else:
@@ -122,7 +169,7 @@ def _data_files(
 def _with_names(parse: Callable[[], Rows], path: str, wanted: Wanted) -> Rows:
     rows, names = parse(), {FILE: os.path.basename(path), FOLDER: os.path.basename(os.path.dirname(path))}
     for column, name in names.items():
-        if column in wanted.names or wanted.everything:
+        if column in wanted.names:
             rows.columns[column] = [name] * len(rows)
     return rows
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from pipeline.errors import InputError, listed, quoted
@@ -36,8 +37,10 @@ def identity(path: str) -> str:
 
 def distinct(paths: list[str]) -> list[str]:
     first: dict[str, str] = {}
+    real_folder = cache(identity)  # A corpus may have a million files.
     for path in paths:
-        first.setdefault(identity(path), path)
+        folder, name = os.path.split(path)
+        first.setdefault(identity(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}", path)
     return list(first.values())
 
 
@@ -75,11 +78,15 @@ def _walked(top: str) -> Iterator[str]:
         seen.add(identity(folder))
         folders[:] = sorted(filter(_is_data, folders), key=lambda name: os.path.islink(f"{folder}/{name}")) * is_new
         if "dataset_dict.json" in names:
-            raise InputError(f"{folder} holds the splits {listed(sorted(folders))}.\nName the folder of one for each split.")
+            raise InputError(
+                f"{folder} holds the splits {listed(sorted(folders))}.\nName the folder of one for each split."
+            )
         if "state.json" in names and "dataset_info.json" in names:
             yield from _saved_dataset(folder)
         elif is_new:
-            yield from (os.path.join(folder, name) for name in names if _is_data(name) and name not in _ABOUT_A_DATASET[1:])
+            yield from (
+                os.path.join(folder, name) for name in names if _is_data(name) and name not in _ABOUT_A_DATASET[1:]
+            )
 
 
 def _saved_dataset(folder: str) -> list[str]:

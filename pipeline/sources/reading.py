@@ -20,7 +20,7 @@ from pipeline.config import Dataset
 from pipeline.config.model import Paths
 from pipeline.config.parsing import parse
 from pipeline.errors import InputError, quoted
-from pipeline.sources.base import Part, Source
+from pipeline.sources.base import ALL_ROWS, Part, Source
 from pipeline.sources.files import Files
 from pipeline.sources.formats.streams import BLOCK_BYTES
 from pipeline.sources.hook import Hook
@@ -46,9 +46,7 @@ def code_files(dataset: Dataset, split: str, root: Path) -> list[str]:
     references = filter(None, [own_source(dataset, split), dataset.transform])
     files = [path for reference in references for path in UserCode(reference, root).files()]
     for pattern in dataset.transform_files:
-        found = matches(os.path.join(glob.escape(str(root)), os.path.expanduser(pattern))) or [
-            str(root / pattern)
-        ]
+        found = matches(os.path.join(glob.escape(str(root)), os.path.expanduser(pattern))) or [str(root / pattern)]
         files += [os.path.relpath(path, root) for path in found]
     return files
 
@@ -60,7 +58,11 @@ def open_source(dataset: Dataset, split: str, root: Path, local_path: Callable[[
     if reference := own_source(dataset, split):
         kind = UserCode(reference, root).load(Source)
         given, annotation = {key: value for key, value in given.items() if key != "type"}, kind.Settings
-    return kind(parse(given, annotation, f"splits.{split}"), dataset.reading_of(split), lambda path: str(root / local_path(path)))
+    return kind(
+        parse(given, annotation, f"splits.{split}"),
+        dataset.reading_of(split),
+        lambda path: str(root / local_path(path)),
+    )
 
 
 class PartReader:
@@ -169,7 +171,9 @@ class PartReader:
                 own_bad, own_dropped = (
                     [each for at, each in some if at == end or first < at < end] for some in (bad, gone)
                 )
-                self.progress = (base + first - start) / max(stop - start, 1)
+                self.progress = (
+                    self.progress if self._part.rows == ALL_ROWS else (base + first - start) / max(stop - start, 1)
+                )
                 yield partial(_just, replace(rows.take(np.arange(first, end)), bad=own_bad), own_dropped)
             base += len(rows)
 

@@ -15,6 +15,7 @@ from pipeline.ragged import to_arrow
 Column: TypeAlias = pa.Array | list[Any]
 ABSENT: Any = object()  # In a whole record, a key that only other records have.
 FILE, FOLDER = "_file", "_folder"  # columns with the names of a row's file, and of the folder that holds that
+CHANNEL = "_channel"  # the column in which a speech corpus names a row's channel
 
 
 class Wanted(NamedTuple):

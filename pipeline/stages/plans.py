@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
+from pipeline.batching.ordering import fingerprints, mixed
 from pipeline.batching.packing import Packs
 from pipeline.batching.planner import OversizeError
 from pipeline.batching.splits import SplitPlan, document_tokens, plan_examples
@@ -30,7 +31,8 @@ class Plans(SplitStage):
         for split in self.graph.parts:
             (shapes,) = self.graph.find("shapes", split)
             # Cutting conversations anywhere changes a batch's supervised tokens, which only the tokens tell.
-            tokens = self.graph.folders("tokens", split) if batching.pack and batching.pack.mode == "concat" else []
+            needs_tokens = batching.distinct or (batching.pack and batching.pack.mode == "concat")
+            tokens = self.graph.folders("tokens", split) if needs_tokens else []
             yield self.task(
                 (shapes.key, self.dataset.batching_of(split), padding),
                 [shapes.folder, *tokens],
@@ -43,7 +45,7 @@ class Plans(SplitStage):
             self.artifacts.info(task.needs[0], ShapesInfo),
             StoredPlan.in_folder(self.artifacts.path(task.needs[0])),
         )
-        planned, left_out = self._plan(task, info.layout, shapes)
+        planned, left_out = self._plan(task, info.layout, shapes, self._distinct_values(task, info, shapes))
         plan, packs, pack, details = planned.plan, planned.packs, self.dataset.batching.pack, shapes.details
         if not len(plan):
             problem = "this row, like every other, is over max_frames or max_joint.\nRaise the bound."
@@ -95,7 +97,9 @@ class Plans(SplitStage):
         file, line = shapes.table("origins")[example].tolist()
         return self.refusal(task, file, line, problem)
 
-    def _plan(self, task: Task, layout: Layout, stored: StoredPlan) -> tuple[SplitPlan, dict[int, str]]:
+    def _plan(
+        self, task: Task, layout: Layout, stored: StoredPlan, distinct: np.ndarray | None
+    ) -> tuple[SplitPlan, dict[int, str]]:
         """With the reason for each row that it leaves out."""
         shapes, excluded, batching = (
             stored.table("shape_info"),
@@ -112,7 +116,7 @@ class Plans(SplitStage):
         pad_to = {name: field.settings.pad_to for name, field in sequences.items()}
         tokens = document_tokens(layout, stored.details)
         try:
-            planned = plan_examples(shapes, layout, batching, pad_to, excluded, tokens)
+            planned = plan_examples(shapes, layout, batching, pad_to, excluded, tokens, distinct)
         except OversizeError as error:
             advice = "Raise the bound, give the field a max_length, or set batching.oversize to alone or drop."
             raise self._refusal_of(
@@ -121,8 +125,24 @@ class Plans(SplitStage):
         reasons = {row: f"it {OversizeError.describe(shapes[row].tolist())}" for row in planned.plan.dropped.tolist()}
         dropped, left_out = whole_rows(reasons, stored.details.opens_row)
         if len(dropped) > len(reasons):
-            planned = plan_examples(shapes, layout, batching, pad_to, np.union1d(excluded, dropped), tokens)
+            planned = plan_examples(shapes, layout, batching, pad_to, np.union1d(excluded, dropped), tokens, distinct)
         return planned, left_out
+
+    def _distinct_values(self, task: Task, info: ShapesInfo, shapes: StoredPlan) -> np.ndarray | None:
+        names = [name for name in self.dataset.batching.distinct if any(o.field == name for o in info.layout.outputs)]
+        if not names:
+            return None
+        store, count = TokenStore(self.artifacts.results, info.parts), len(shapes.table("origins"))
+
+        def values(name: str, examples: np.ndarray) -> Ragged:
+            specs = [spec for spec in (*info.layout.sequences, *info.layout.arrays) if spec.field == name]
+            if not specs:
+                return shapes.strings(name).take(examples)
+            rows = store.gather(specs[0].key, examples).in_order("float64")
+            return rows.with_values(mixed(rows.values.view(np.uint64)))
+
+        pieces = np.array_split(np.arange(count), count // _SEGMENTS_AT_ONCE + 1)
+        return np.stack([np.concatenate([fingerprints(values(n, some)) for some in pieces]) for n in names], 1)
 
     def _packed_weights(self, info: ShapesInfo, packs: Packs, by_example: np.ndarray) -> np.ndarray:
         """For each packed row, the examples that begin in it and its supervised tokens."""
@@ -164,5 +184,5 @@ class Plans(SplitStage):
                 high = 1 if spec.meaning == "multi_hot" else widest
             if np.dtype(spec.dtype).kind in "iu" and spec.key != "row":
                 spec = replace(spec, dtype=narrowest_integer(min(low, int(spec.pad)), max(high, int(spec.pad))))
-            arrays.append(spec)
+            arrays.append(replace(spec, dtype="int16") if spec.key in info.as_int16 and not spec.pad else spec)
         return replace(layout, arrays=arrays)

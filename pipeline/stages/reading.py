@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.fields.collection import Fields
 from pipeline.object_store import is_remote
-from pipeline.sources.base import Part, Source
+from pipeline.sources.base import ALL_ROWS, Part, Source
 from pipeline.sources.reading import LINKED_ROWS, PartReader, code_files, open_source
 from pipeline.sources.rows import FILE, FOLDER
 from pipeline.stages.base import MAX_THREADS, Stage
@@ -46,12 +46,12 @@ class ReadingStage(Stage):
             dataset.transform and dataset.read_as(split),
             fields.wanted_in(split),
         )
-        sees_names = dataset.transform or {FILE, FOLDER} & set(fields.wanted_in(split).names)
+        sees_names = {FILE, FOLDER} & set(fields.wanted_in(split).names)
         for number, part in enumerate(parts):
             names = sees_names and [Path(path).parts[-2:] for path in part.paths]
             share = part.share and (part.share, dataset.holdout_seed, dataset.holdout_by, fields.input_columns)
             rows = source.fingerprint(part, self.graph.digests), digests_of(part.linked), part.rows, part.blocks, share
-            own_needs = [*needs, *(self._downloads[path] for path in part.paths if is_remote(path))]
+            own_needs = [*needs, *(self._downloads[path] for path in part.paths if path in self._downloads)]
             place = {"split": split, "number": number, "of": len(parts), "bytes": part.bytes}
             yield self.task((key, reading, rows, names or None), own_needs, **place, **details)
 
@@ -62,7 +62,9 @@ class ReadingStage(Stage):
     def open_part(self, task: Task) -> Iterator[tuple[PartReader, Fields]]:
         workspace, part = self.workspace, self.part(task)
         with workspace.reading([*part.paths, *part.linked, *self.graph.settings_files]):
-            folders = [workspace.root / piece.folder for piece in part.pieces] if part.rows else []
+            folders = (
+                [workspace.root / piece.folder for piece in part.pieces] if part.rows not in (None, ALL_ROWS) else []
+            )
             fields = Fields(self.dataset, workspace.root, workspace.encoder, folders, split=task.split)
             for unused in workspace.encoders.keys() - map(workspace.encoder_key, fields.tokenizer_users):
                 del workspace.encoders[unused]

@@ -40,6 +40,7 @@ class ShapesInfo(Struct):
     rows_kept: int
     rows_truncated: int
     notes: list[str]
+    as_int16: list[str] = []  # the scaled arrays that lose nothing by that
 
 
 class SplitStage(Stage):
@@ -93,9 +94,10 @@ class Shapes(SplitStage):
     def tasks(self) -> Iterator[Task]:
         graph, learns = self.graph, any(map(self._learns, self.workspace.fields))
         training = [each for split in self._training_splits for each in graph.folders("tokens", split) if learns]
+        learning = [field.finishing_settings() for field in self.workspace.fields.values()]
         for split, parts in graph.parts.items():
             tokens, size = graph.folders("tokens", split), sum(part.bytes for part in parts)
-            yield self.task((split, tokens, training, graph.like), tokens + training, split=split, bytes=size)
+            yield self.task((split, tokens, training, graph.like, learning), tokens + training, split=split, bytes=size)
 
     def _learns(self, name: str) -> bool:
         return self.workspace.fields[name].learns and name not in self.graph.like
@@ -112,6 +114,8 @@ class Shapes(SplitStage):
             {n: f.classes or [] for n, f in fields.items()},
         )
         layout, places = infos[0].layout.narrowed_to(present, classes, tails), self._places(task.split, infos)
+        exact = [spec.key for spec in layout.arrays if spec.scale and not any(spec.key in i.inexact for i in infos)]
+        layout = self.workspace.fields.with_learned(layout, fields)
         parts = [_token_part(folder, info, fields) for folder, info in zip(folders, infos, strict=True)]
 
         table = np.empty((4 + len(infos[0].layout.axes), sum(info.examples for info in infos)), np.int32)
@@ -162,6 +166,7 @@ class Shapes(SplitStage):
             rows_kept=rows_kept,
             rows_truncated=sum(info.rows_truncated for info in infos),
             notes=[*sorted({note for info in infos for note in info.notes}), *self._counted(task, infos)],
+            as_int16=exact,
         )
         strings = [name for field in layout.strings for name in self._join_strings(task, field, folders)]
         self.seal(task, tables, all_rejects, summary, strings)

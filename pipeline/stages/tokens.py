@@ -39,6 +39,7 @@ class TokensInfo(msgspec.Struct):
     declared: dict[str, list[str]] = {}  # the classes that the files themselves list
     tails: dict[str, tuple[int, ...]] = {}
     ranges: dict[str, tuple[int, int]] = {}  # of each integer array
+    inexact: list[str] = []  # the scaled arrays that 16-bit integers cannot hold
     sums: dict[str, Any] = {}
     notes: list[str] = []
     counts: dict[str, int] = {}  # by a field's name and what the summary says of them
@@ -52,7 +53,7 @@ def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ..
 
 
 class Tokens(ReadingStage):
-    name, version = "tokens", 7
+    name, version = "tokens", 8
 
     def tasks(self) -> Iterator[Task]:
         fields, digests_of = self.workspace.fields, self.workspace.digests_of
@@ -67,7 +68,7 @@ class Tokens(ReadingStage):
         for split in self.graph.parts:
             yield from self.part_tasks(
                 split,
-                (key, self.dataset.filters(split) or widths),
+                (key, self.dataset.filters(split) or widths, self.dataset.is_training(split)),
                 list(vocabularies.values()),
                 kept=self.dataset.keeps_tokens,
             )
@@ -124,6 +125,9 @@ class _PartWriter:
             if values.dtype.kind in "iu":
                 low, high = info.ranges.get(key, (0, 0))
                 info.ranges[key] = int(values.min(initial=low)), int(values.max(initial=high))
+        for key in (spec.key for spec in info.layout.arrays if spec.scale and spec.key not in info.inexact):
+            values = examples.arrays[key].values
+            info.inexact += [] if np.array_equal(values, values.clip(-(2**15), 2**15 - 1).astype(np.int16)) else [key]
         columns = [examples.pieces, examples.lines, examples.supervised, examples.opens_row, *examples.lengths]
         self.files[EXAMPLE_TABLE].write(np.stack(columns, 1, dtype=np.int32).tobytes())
         self.files[REJECTS].write(b"".join(_reject_line(each, info.rows_kept + at) for at, each in rejections))

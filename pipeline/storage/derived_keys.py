@@ -14,6 +14,7 @@ class DerivedKeys:
     def __init__(self, layout: Layout) -> None:
         self._packed, sequences = layout.packed, {spec.field: spec for spec in layout.sequences}
         self._masked = [(spec.key, spec.mask, spec.lengths, len(spec.axes), spec.left) for spec in layout.sequences]
+        self._scaled = [(s, np.array(s.scale, "f4"), np.array(s.shift or 0, "f4")) for s in layout.sequences if s.scale]
         self._hidden = [spec.key for spec in layout.arrays if spec.served is None]
         self._targets = [(targets, sequences[targets.field]) for targets in layout.all_targets]
         # Only a field with a missing row is stored in a signed type.
@@ -33,6 +34,12 @@ class DerivedKeys:
             else:
                 derived = _teacher_forcing(ids, is_data, spec, targets)
                 batch |= {targets.prefix + key: array for key, array in derived.items()}
+        for spec, scale, shift in self._scaled:
+            values = batch[spec.key] * scale
+            if spec.shift or spec.pad:
+                values += shift
+                values[~batch[str(spec.mask)]] = spec.pad
+            batch[spec.key] = values.astype(str(spec.served), copy=False)
         for key in self._with_gaps:
             batch[key] = np.where(batch[key] == IGNORED, np.float32("nan"), batch[key])
         for key in self._hidden:

@@ -13,6 +13,7 @@ from pipeline.record import Record
 IGNORED = -100  # The target that torch's losses skip.
 FILLER_ROW = -1
 PAD, UNK, BOS, EOS, BLANK = range(5)  # in a fitted vocabulary
+SILENT_FRAMES = 3  # They end Whisper's features. The last holds no sound, and so has the value of its padding.
 FITTED = "fitted.json"
 OWN_TEMPLATE = ".template.jinja"  # after the name of a chat field that has one
 
@@ -34,6 +35,9 @@ class ArraySpec(Record, Struct, frozen=True, omit_defaults=True):
     # `number`: a row without a value is NaN, or -100 among integers.
     meaning: Literal["value", "class", "multi_hot", "position", "number"] = "value"
     filler: int | None = None  # what a filler batch holds in place of the data, if a loss would count that
+    scale: tuple[float, ...] = ()  # If given, data is served as stored * scale + shift, with one value or D of them.
+    shift: tuple[float, ...] = ()
+    made_as: str = ""  # the kind of audio features
 
 
 class Axis(Record, Struct, frozen=True, omit_defaults=True):

@@ -13,7 +13,7 @@ from pipeline.files import StoredFile
 from pipeline.record import Record
 from pipeline.storage.layout import Layout, Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REBUILD = "Run the build again; after a damaged byte, run `prepad verify --repair`."
 

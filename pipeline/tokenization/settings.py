@@ -1,12 +1,15 @@
 """The kinds of tokenizer, and their settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pipeline.config.settings import Positive, Settings, doc
 
 
 class TokenizerSettings(Settings, frozen=True, kw_only=True, tag_field="kind"):
-    blank: Annotated[bool, doc("Reserve a CTC or transducer blank: id 4 if fitted, else one past the last id.")] = False
+    blank: Annotated[
+        bool | Literal["pad"],
+        doc("A CTC or transducer blank: id 4 if fitted, else one past the last id. `pad` makes it the pad id, 0."),
+    ] = False
 
 
 class Fitted(TokenizerSettings, frozen=True, kw_only=True):
@@ -17,7 +20,7 @@ class Fitted(TokenizerSettings, frozen=True, kw_only=True):
 
     def reserved_tokens(self) -> list[str]:
         """The tokens that open the vocabulary, in id order."""
-        own = ["<pad>", "<unk>", "<bos>", "<eos>", *(["<blank>"] if self.blank else [])]
+        own = ["<pad>", "<unk>", "<bos>", "<eos>", *(["<blank>"] if self.blank is True else [])]
         return list(dict.fromkeys([*own, *self.special_tokens]))
 
 

@@ -49,10 +49,11 @@ def test_librispeech_features_match_kaldi(project, corpora):
 
 
 @pytest.mark.parametrize("shard_format", ["arrow", "pt"])
-def test_other_rates_and_float16_and_a_duration_that_lies(project, shard_format):
+def test_other_rates_and_float16_and_a_duration_that_is_turned_off(project, shard_format):
     samples = noise(project, "clips/a.wav", 4000, 8000)
     project.write("clips/list.csv", "file_path,text,duration\na.wav,hi,99\n")
     field = {"type": "audio", "column": "file_path", "sample_rate": 8000, "mel_bins": 40, "dtype": "float16"}
+    field["duration"] = None
     project.build("clips/list.csv", {"audio": field}, shards={"format": shard_format})
     (batch,) = project.loader()
     assert batch.audio_features.dtype == torch.float16

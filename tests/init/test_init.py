@@ -30,7 +30,7 @@ def initialised(project, *arguments):
         ("stsb", ["text", "number"], {"valid": 1500}),
         ("goemotions", ["text", "multilabel"], {"valid": 5426}),
         ("gsm8k", ["chat"], {"test": 1319}),
-        ("xquad/*.en.json", ["text", "text", "label"], {"train": 1190}),
+        ("xquad/*.en.json", ["text", "span", "string"], {"train": 1190}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -100,8 +100,14 @@ def test_a_refusal_names_the_cause(project, name, content, message):
     [
         ("fog O\r# O\r\r#tag B-X\n", None),
         ("# id 5f\tdomain=en\nfog _ _ O\n# _ _ O\n\n# id 77\tdomain=en\n#tag _ _ B-X\n", None),
-        ("#\ta paper\t[2020]\n1\tfog\tO\tO\n2\t#\tO\tO\n\n#\tother\t[]\n1\t#tag\tB-X\tO\n", ["n", "words", "tags", "in"]),
-        ("#begin document (a)\nd fog O *\nd # O *\n\nd #tag B-X * (V*) *\n\n#end document\n", ["d", "words", "tags", "..."]),
+        (
+            "#\ta paper\t[2020]\n1\tfog\tO\tO\n2\t#\tO\tO\n\n#\tother\t[]\n1\t#tag\tB-X\tO\n",
+            ["n", "words", "tags", "in"],
+        ),
+        (
+            "#begin document (a)\nd fog O *\nd # O *\n\nd #tag B-X * (V*) *\n\n#end document\n",
+            ["d", "words", "tags", "..."],
+        ),
     ],
 )
 def test_conll_comments_are_passed_over_and_hashes_stay_words(project, content, columns):
@@ -123,7 +129,9 @@ def test_a_number_never_depends_on_other_rows(project):
 def test_an_array_of_another_width_is_skipped_wherever_it_stands(project, odd):
     for row in range(9):
         np.save(f"{row}.npy", np.ones((3, 5 if row == odd else 4)))
-    project.build(project.write("a.jsonl", [{"x": f"{row}.npy"} for row in range(9)]), {"x": {"type": "array"}}, on_bad_row="skip")
+    project.build(
+        project.write("a.jsonl", [{"x": f"{row}.npy"} for row in range(9)]), {"x": {"type": "array"}}, on_bad_row="skip"
+    )
     assert [line for line, _ in project.rejects()] == [odd + 1]
 
 
@@ -140,7 +148,9 @@ def test_pieces_of_a_word_get_the_tags_of_its_scheme(project, hub):
     project.build("a.conll", {"words": words, "tags": TAGGED["tags"] | {"align": "all"}})
     classes, (tags,) = project.manifest["fields"]["tags"]["classes"], project.column("tags", mask="words_mask")
     inside = "I" * (len(project.tokenizer("words").encode("Wolvercote").ids) - 4)
-    assert inside and "".join(classes[tag][0] for tag in tags[1:-1]) == f"B{inside}E" + "S" + f"B{inside}I" + f"I{inside}E"
+    assert (
+        inside and "".join(classes[tag][0] for tag in tags[1:-1]) == f"B{inside}E" + "S" + f"B{inside}I" + f"I{inside}E"
+    )
 
 
 FRAME = pd.DataFrame({"text": ["a", "b", "c"], "label": ["x", "y", "x"]})
@@ -186,7 +196,10 @@ def test_a_row_s_folder_is_a_column_and_part_of_the_key(project):
 
 
 def test_a_hook_may_make_several_records_of_one(project):
-    project.write("hook.py", "def words(records):\n    return [r | {'text': w} for r in records for w in r['text'].split(',') if w != 'x']")
+    project.write(
+        "hook.py",
+        "def words(records):\n    return [r | {'text': w} for r in records for w in r['text'].split(',') if w != 'x']",
+    )
     assert read(project, "a.txt", "a,,b\nx\nc,d\n", transform="hook.py:words") == list("abcd")
     assert lines(project) == [1, 1, 3, 3] and [line for line, _ in project.rejects()] == [1, 2]
     assert project.loader().in_source_order(range(4), "abcd") == ["a", None, "b", None, "c", "d"]
@@ -196,7 +209,10 @@ def test_a_hook_may_make_several_records_of_one(project):
 @pytest.mark.parametrize("kind", [*WRITERS, "txt", "conll"])
 def test_other_blocks_and_parts_change_no_row(project, monkeypatch, kind, seed):
     rng = random.Random(seed)
-    rows = [(text + rng.choice(["", ' "q"', " é"]), rng.choice(["1", "2,5", "3", "x", "4"])) for text in sentences(120, seed)]
+    rows = [
+        (text + rng.choice(["", ' "q"', " é"]), rng.choice(["1", "2,5", "3", "x", "4"]))
+        for text in sentences(120, seed)
+    ]
     fields, end = CHARACTERS | {"label": {"type": "number"}}, rng.choice([b"\n", b"\r\n", b"\r"])
     if kind == "txt":
         content, fields = "\n".join(text for text, _ in rows).encode(), CHARACTERS
@@ -215,5 +231,7 @@ def test_other_blocks_and_parts_change_no_row(project, monkeypatch, kind, seed):
         monkeypatch.setattr("pipeline.sources.partition.RANGE_BYTES", 40 * size)
         shutil.rmtree("results", ignore_errors=True)
         project.build(f"a.{kind}", fields, on_bad_row="skip", transform="hook.py:same" if seed == 2 else None)
-        results.append((project.texts(), lines(project), project.rejects(), "label" in fields and project.column("label")))
+        results.append(
+            (project.texts(), lines(project), project.rejects(), "label" in fields and project.column("label"))
+        )
     assert results[0] == results[1] == results[2] and len(results[0][0]) > 60

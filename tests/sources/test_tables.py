@@ -31,7 +31,10 @@ def from_memory(project, table, fields=FIELDS):
     """Returns whether anything was tokenized."""
     for log in project.root.glob("results/.prepad/logs/*"):
         log.unlink()
-    build({"datasets": {"data": {"splits": {"train": table}, "fields": fields, "batching": {"batch_size": 8}}}}, quiet=True)
+    build(
+        {"datasets": {"data": {"splits": {"train": table}, "fields": fields, "batching": {"batch_size": 8}}}},
+        quiet=True,
+    )
     return any(project.root.glob("results/.prepad/logs/tokens-*"))
 
 
@@ -40,7 +43,11 @@ def test_a_saved_dataset_gives_its_rows_and_its_class_names(project):
     datasets.DatasetDict(train=dataset(), test=unlabelled).save_to_disk("saved", num_shards={"train": 3, "test": 1})
     datasets.load_from_disk("saved")["train"].map(lambda row: {"text": "cached beside it"})
     project.build(fields=FIELDS, splits={"train": "saved/train", "test": "saved/test"})
-    assert project.texts() == TEXTS and project.column("label") == [0, 1] * 20 and project.column("label", "test") == [-100]
+    assert (
+        project.texts() == TEXTS
+        and project.column("label") == [0, 1] * 20
+        and project.column("label", "test") == [-100]
+    )
     assert project.manifest["fields"]["label"]["classes"] == NAMES
     assert project.loader().encode([{"text": "a", "label": label} for label in (1, "mixed")]).label.tolist() == [1, 2]
     with pytest.raises(PrepadError, match="saved holds the splits test, train"):
@@ -57,7 +64,9 @@ def test_each_kind_of_table_gives_the_same_rows_and_is_keyed_by_its_content(proj
     for each in ("a.feather", RECORDS, table, pd.DataFrame(RECORDS), mixed, dataset()):
         from_memory(project, each)
         assert project.texts() == TEXTS and project.column("label") == [0, 1] * 20
-    assert not from_memory(project, pa.concat_tables([table[:7], table[7:]])) and not from_memory(project, list(RECORDS))
+    assert not from_memory(project, pa.concat_tables([table[:7], table[7:]])) and not from_memory(
+        project, list(RECORDS)
+    )
     assert from_memory(project, RECORDS[1:]) and project.cli("verify", "data", "--json")["ok"]
     project.cli("prune")
     assert len(list(project.root.glob("results/.prepad/tables/*"))) == 1
@@ -90,7 +99,9 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
     def entries(self, files):
-        folders = [{"type": "directory", "path": f, "oid": "0"} for f in {os.path.dirname(path) for path in files} - {""}]
+        folders = [
+            {"type": "directory", "path": f, "oid": "0"} for f in {os.path.dirname(path) for path in files} - {""}
+        ]
         digests = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
         return folders + [{"type": "file", "path": p, "size": len(files[p]), "oid": digests[p]} for p in files]
 
@@ -109,7 +120,9 @@ class Hub(BaseHTTPRequestHandler):
         elif kind == "paths-info":
             asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
             body = [each for each in entries if re.search(rf'[="]{re.escape(each["path"])}(&|"|$)', asked)]
-        content = commits[commit].get(path) if kind == "resolve" else None if body is None else json.dumps(body).encode()
+        content = (
+            commits[commit].get(path) if kind == "resolve" else None if body is None else json.dumps(body).encode()
+        )
         self.send_response(404 if content is None else 200)
         self.send_header("Content-Length", str(len(content or b"")))
         self.send_header("X-Error-Code", "EntryNotFound")

@@ -69,6 +69,6 @@ def test_a_truncated_shard_and_a_newer_format_are_refused(project):
     os.truncate(next(project.dataset.glob("shards/*/*.arrow")), 100)
     with pytest.raises(PrepadError, match=r"train-00000\.arrow is truncated"):
         project.loader()
-    project.write("results/data/manifest.json", json.dumps({"format_version": 2}))
-    with pytest.raises(PrepadError, match=r"format version 2.*\nUpgrade prepad"):
+    project.write("results/data/manifest.json", json.dumps({"format_version": 3}))
+    with pytest.raises(PrepadError, match=r"format version 3.*\nUpgrade prepad"):
         project.loader()

@@ -16,6 +16,25 @@ def _mel(hertz: np.ndarray | float) -> np.ndarray:
     return np.asarray(1127 * np.log1p(np.divide(hertz, 700)))
 
 
+class BandedFilters:
+    """Mel filters, [frequencies, bins]. Each few are applied only to the frequencies that they touch."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        filters, self._bands = np.repeat(weights, 2, 0).astype(np.float32), []  # for the real and the imaginary square
+        for first in range(0, filters.shape[1], _FILTERS_AT_ONCE):
+            columns = slice(first, first + _FILTERS_AT_ONCE)
+            touched = np.flatnonzero(filters[:, columns].any(1))
+            rows = slice(touched[0], touched[-1] + 1) if len(touched) else slice(0)
+            self._bands.append((rows, columns, filters[rows, columns].copy()))
+
+    def apply(self, spectra: np.ndarray, energies: np.ndarray) -> None:
+        """Fill `energies`. The complex `spectra` are overwritten."""
+        parts = spectra.view(np.float32)
+        np.square(parts, out=parts)
+        for rows, columns, filters in self._bands:
+            np.matmul(parts[:, rows], filters, out=energies[:, columns])
+
+
 class Fbank:
     def __init__(self, rate: int, mel_bins: int, frame_length_ms: float, frame_shift_ms: float) -> None:
         self._rfft = import_extra("scipy.fft", "audio").rfft
@@ -27,14 +46,7 @@ class Fbank:
         corners = np.linspace(_mel(_LOWEST_HZ), _mel(rate / 2), mel_bins + 2)
         bins = _mel(np.fft.rfftfreq(self._size, 1 / rate))[:, None]
         triangles = 1 - np.abs(bins - corners[1:-1]) / (corners[1] - corners[0])
-        # Each row twice, for the real and the imaginary square. A few filters together touch few rows.
-        filters = np.repeat(np.maximum(triangles, 0), 2, 0).astype(np.float32)
-        self._bins, self._bands = mel_bins, []
-        for first in range(0, mel_bins, _FILTERS_AT_ONCE):
-            columns = slice(first, first + _FILTERS_AT_ONCE)
-            touched = np.flatnonzero(filters[:, columns].any(1))
-            rows = slice(touched[0], touched[-1] + 1) if len(touched) else slice(0)
-            self._bands.append((rows, columns, filters[rows, columns].copy()))
+        self._bins, self._filters = mel_bins, BandedFilters(np.maximum(triangles, 0))
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """[samples] in -1..1 -> [frames, bins]. Only whole frames count."""
@@ -55,8 +67,5 @@ class Fbank:
             work = padded[: some.stop - start]
             np.subtract(frames[some], dc[some], out=work[:, : self._length])
             work *= self._windows[: len(work)]
-            parts = self._rfft(work).view(np.float32)
-            np.square(parts, out=parts)
-            for rows, columns, filters in self._bands:
-                np.matmul(parts[:, rows], filters, out=energies[some, columns])
+            self._filters.apply(self._rfft(work), energies[some])
         return np.log(np.maximum(energies, np.finfo(np.float32).eps, out=energies), out=energies)

@@ -21,7 +21,7 @@ _CONLLU_WORD = re.compile(r"^1(\t[^\t\n]*){9}$", re.MULTILINE)
 # A plain `#` is a word, and so is a hashtag.
 _NOT_A_WORD = {False: r"^(-DOCSTART-|# [\w.]+( id)? = [^\t]*$)", True: r"^(#|\d+[-.]\d+\t)"}
 _MAY_BE_A_COMMENT = r"^#(\s|$|begin |end )"
-_HAS_A_KEY = r"^#\s+id\s|\w=\w"
+_HAS_A_KEY = r"^#(\s+id|begin|end)\s|\w=\w"
 
 
 class Dialect(NamedTuple):
@@ -36,8 +36,12 @@ def dialect_of(head: str, read: Read) -> Dialect:
     lines = [line.strip(" \t\r") for line in head.split("\n") if not line.startswith(("#", "-DOCSTART-"))]
     lines = list(filter(None, lines)) or list(filter(None, head.split("\n")))
     delimiter = read.delimiter or ("\t" if 2 * sum("\t" in line for line in lines) > len(lines) else None)
-    widths = Counter(len(line.encode().split(delimiter and delimiter.encode())) for line in lines)
-    width = len([name for name in read.columns if name != FURTHER]) if read.columns else max(widths, key=widths.__getitem__, default=1)
+    widths = Counter(len(line.encode().split(delimiter.encode() if delimiter else None)) for line in lines)
+    width = (
+        len([name for name in read.columns if name != FURTHER])
+        if read.columns
+        else max(widths, key=widths.__getitem__, default=1)
+    )
     return Dialect(delimiter, width, bool(_CONLLU_WORD.search(head.replace("\r", ""))))
 
 

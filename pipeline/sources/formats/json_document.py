@@ -115,7 +115,9 @@ class _Cursor:
         return self.file.error(self.line, f"not valid JSON: {problem}.\nRepair the file, or export it again.")
 
 
-def _records(cursor: _Cursor, path: list[str], wanted: Wanted, depth: int = 0, in_list: bool = False) -> Iterator[Found]:
+def _records(
+    cursor: _Cursor, path: list[str], wanted: Wanted, depth: int = 0, in_list: bool = False
+) -> Iterator[Found]:
     """Where the path ends is a record, or a list of them."""
     opening = cursor.peek()
     line = cursor.line

@@ -41,7 +41,7 @@ class RawFile:
 
     def undecodable(self) -> str:
         return (
-            f"this is not {self.encoding} text.\nSet read.encoding to the file's encoding "
+            f"this is not {self.encoding} text. Set read.encoding to the file's encoding "
             "(often cp1252 or utf-16 for a file from Windows), or save it as UTF-8."
         )
 
@@ -109,7 +109,8 @@ def _decoded_chunks(file: RawFile) -> Iterator[bytes]:
         if "too much memory" in str(error):
             problem = "it was packed with zstd --long, and needs more memory than is allowed here.\nUnpack it first."
         else:
-            problem = f"the {file.compression} data is cut off or damaged ({error}).\nDownload or compress it again; if it is not compressed, rename it."
+            advice = "Download or compress it again; if it is not compressed, rename it."
+            problem = f"the {file.compression} data is cut off or damaged ({error}).\n{advice}"
         raise InputError(f"{file.name}: {problem}") from None
 
 

@@ -16,7 +16,15 @@ import pyarrow as pa
 from pyarrow import csv
 
 from pipeline.config import Read
-from pipeline.sources.formats.streams import MAX_RECORD_BYTES, RawFile, Text, head_of, repaired, text_block, whole_records
+from pipeline.sources.formats.streams import (
+    MAX_RECORD_BYTES,
+    RawFile,
+    Text,
+    head_of,
+    repaired,
+    text_block,
+    whole_records,
+)
 from pipeline.sources.formats.table_dialect import OTHER_QUOTE, Header, column_positions, find_header, tsv_uses_quoting
 from pipeline.sources.rows import Block, Rejection, Rows, Wanted, named
 
@@ -78,7 +86,9 @@ class _Scanner:
             f"Put quotes around any text with {self.delimiter!r} or a newline in it, or set read.delimiter."
         )
         end = data.index(b"\n", cell.end())
-        has_other_quotes = self.quote != "'" and f"{self.delimiter}'".encode() in self.delimiter.encode() + data[start:end]
+        has_other_quotes = (
+            self.quote != "'" and f"{self.delimiter}'".encode() in self.delimiter.encode() + data[start:end]
+        )
         return start, problem + OTHER_QUOTE * has_other_quotes, end + 1
 
 
