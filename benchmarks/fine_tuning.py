@@ -53,11 +53,11 @@ def fine_tune(kind, train, test, tokenizer=None, **options):
     return {"steps": steps, "s": seconds, "accuracy": float((logits.argmax(1) == labels).mean())}
 
 
-def in_quarters():
-    """With as many steps again, each of four batches of different lengths."""
-    folder = banking77(142, SPLITS, "quarter")
+def accumulating(batches):
+    """With as many steps again, each of several batches of different lengths."""
+    folder = banking77({2: 270, 4: 142}[batches], SPLITS, "quarter")
     shards = [ShardDataset(folder, split) for split in SPLITS]
-    return fine_tune(ShardTrainer, *shards, gradient_accumulation_steps=4)
+    return fine_tune(ShardTrainer, *shards, gradient_accumulation_steps=batches)
 
 
 def trainers():
@@ -66,12 +66,13 @@ def trainers():
     theirs = tokenized(tokenizer, ours[0].manifest.fields["label"].classes).values()
     runs = {
         "ShardTrainer": fine_tune(ShardTrainer, *ours),
-        "ShardTrainer, 4 batches a step": in_quarters(),
+        **{f"ShardTrainer, {batches} batches a step": accumulating(batches) for batches in (2, 4)},
         "Trainer": fine_tune(Trainer, *theirs, tokenizer),
         "Trainer, grouped by length": fine_tune(Trainer, *theirs, tokenizer, train_sampling_strategy="group_by_length"),
     }
     seconds = {name: run["s"] for name, run in runs.items()}
-    return {"unit": "s", "prepad": seconds.pop("ShardTrainer"), "peers": seconds, "runs": runs}
+    peers = {name: own for name, own in seconds.items() if name.startswith("Trainer")}
+    return {"unit": "s", "prepad": seconds["ShardTrainer, 4 batches a step"], "peers": peers, "runs": runs}
 
 
 @torch.inference_mode()

@@ -180,6 +180,9 @@ def rows_from_records(
     reasons: dict[int, str] = {}
     messages: dict[tuple[str, ...], str] = {}
     for name in wanted.names:
+        if name in wanted.optional and "." not in name:
+            columns[name] = [record.get(name) for record in records]
+            continue
         try:
             columns[name] = [record[name] for record in records]
             continue
