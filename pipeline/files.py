@@ -26,11 +26,13 @@ class StoredFile(Record, msgspec.Struct, frozen=True):
         return StoredFile(f"{folder}/{self.path}", self.bytes, self.checksum)
 
 
-def checksum(path: str | Path) -> str:
-    """The XXH3-128 digest of a file, in hex."""
+def checksum(path: str | Path, start: int = 0, size: int = 2**62) -> str:
+    """The XXH3-128 digest of a file or of a piece of it, in hex."""
     digest = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 18):
+        file.seek(start)
+        while chunk := file.read(min(size, 1 << 19)):
+            size -= len(chunk)
             digest.update(chunk)
     return digest.hexdigest()
 

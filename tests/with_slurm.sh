@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Build ./config.yaml through a real one-node SLURM, in a network namespace that has only loopback.
-# Usage, as root: with_slurm.sh PYTHON. Needs Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+# Usage, as root: with_slurm.sh PYTHON [OPTION...].
+# On the way, one running job is killed and one is requeued.
+# Needs Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 set -euo pipefail
 if [ "${1:-}" != --inside ]; then
   exec unshare --net --mount --pid --fork --mount-proc "$0" --inside "$@"
@@ -23,6 +25,7 @@ SlurmdSpoolDir=$state/node
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+AuthInfo=cred_expire=5
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
@@ -38,6 +41,16 @@ for _ in $(seq 30); do
   sleep 1
 done
 
+# Do this to the first running job after the given one.
+disturb() {
+  until job=$(squeue --noheader --states running --format %i | head -1) && [ "${job:-0}" -gt "$1" ] &&
+    [ -n "$(squeue --noheader --steps --jobs "$job" --format %i | grep -F .0)" ] && "${@:3}" "$job"; do
+    sleep 0.2
+  done
+  echo "$2 job $job"
+}
+(disturb 5 killed scancel --full --signal KILL && disturb 15 requeued scontrol requeue) &
+
 # The daemons end with this shell, which is the first process of its PID namespace.
-"$python" -m pipeline.cli build --workflow-profile slurm --cores "$(nproc)" --slurm-no-account \
+"$python" -m pipeline.cli build --verbose --workflow-profile slurm --cores "$(nproc)" "${@:3}" --slurm-no-account \
   --slurm-status-command squeue --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1

@@ -33,6 +33,14 @@ def choose_buckets(shapes: np.ndarray, bounds: Bounds, limit: int) -> list[np.nd
     return sorted(best, key=lambda rows: -shapes[rows, 0].max())
 
 
+def fill_buckets(shapes: np.ndarray, widths: np.ndarray, bounds: Bounds) -> list[np.ndarray]:
+    """For each of the given widths, the rows that fit none smaller. Widths that break a bound are the last resort."""
+    chosen = np.zeros(len(shapes), np.int64)
+    for bucket in np.lexsort((np.sum(bounds.areas(widths), 0), bounds.capacity(widths) == 0))[::-1]:
+        chosen[(shapes <= widths[bucket]).all(1)] = bucket
+    return [np.flatnonzero(chosen == bucket) for bucket in range(len(widths))]
+
+
 class _Chooser:
     def __init__(self, shapes: np.ndarray, bounds: Bounds) -> None:
         self._shapes, self._bounds = shapes, bounds

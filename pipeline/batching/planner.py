@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.batching.bounds import Bounds, cut_greedily
-from pipeline.batching.few_shapes import batch_layout, choose_buckets
+from pipeline.batching.few_shapes import batch_layout, choose_buckets, fill_buckets
 from pipeline.batching.ordering import ascending, banded_order, hashed_order
 from pipeline.config import Batching
 from pipeline.errors import ConfigError
-from pipeline.ragged import Ragged, offsets_of, run_offsets
+from pipeline.ragged import Ragged, offsets_of, positions_within, run_offsets
 
 # How wide the bands are, against the estimate. Small inputs can afford to try several, 0 being a plain sort.
 _BAND_SCALES = (0.0, 1.0, 0.6, 0.8, 1.2, 1.5)
@@ -89,9 +89,16 @@ def rounded_up(lengths: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def make_plan(
-    shapes: np.ndarray, bounds: Bounds, pools: np.ndarray | None = None, excluded: np.ndarray | None = None
+    shapes: np.ndarray,
+    bounds: Bounds,
+    groups: np.ndarray | None = None,
+    excluded: np.ndarray | None = None,
+    widths: np.ndarray | None = None,
 ) -> Plan:
-    """`shapes` are padded already. If `pools` gives each row's pool, a batch draws on one pool only."""
+    """`shapes` are padded already. If `groups` gives each row's group, a batch draws on one group only.
+
+    `widths` are the shapes of `max_shapes`, if they have been chosen already.
+    """
     settings = bounds.settings
     over = np.zeros(len(shapes), bool)
     for start in range(0, len(shapes), _CHUNK):
@@ -107,22 +114,22 @@ def make_plan(
         usable[alone] = True  # The greedy cut leaves them by themselves.
     order = hashed_order(len(shapes), settings.seed) if settings.sort else np.arange(len(shapes))
     order = order if usable.all() else order[usable[order]]
-    if pools is not None:
-        order = order[ascending(pools[order])]
+    if groups is not None:
+        order = order[ascending(groups[order])]
     if settings.max_shapes:
-        return _plan_few_shapes(shapes, order, alone, dropped, bounds, pools)
-    borders = [0, len(order)] if pools is None else run_offsets(pools[order])
-    sizes, widths = [np.zeros(0, np.int64)], [shapes[:0]]
+        return _plan_few_shapes(shapes, order, alone, dropped, bounds, widths)
+    borders = [0, len(order)] if groups is None else run_offsets(groups[order])
+    sizes, found = [np.zeros(0, np.int64)], [shapes[:0]]
     for start, stop in pairwise(borders):
         if start < stop:
-            order[start:stop], pool_sizes, pool_widths = _plan_pool(shapes, order[start:stop], bounds)
-            sizes.append(pool_sizes)
-            widths.append(pool_widths)
+            order[start:stop], group_sizes, group_widths = _plan_group(shapes, order[start:stop], bounds)
+            sizes.append(group_sizes)
+            found.append(group_widths)
     heights = np.concatenate(sizes)
-    return Plan(Ragged.from_lengths(order, heights), heights, np.concatenate(widths), dropped)
+    return Plan(Ragged.from_lengths(order, heights), heights, np.concatenate(found), dropped)
 
 
-def _plan_pool(shapes: np.ndarray, rows: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _plan_group(shapes: np.ndarray, rows: np.ndarray, bounds: Bounds) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     own = shapes.take(rows, 0)
     if bounds.settings.distinct and bounds.capacity(widths := own.max(0, keepdims=True))[0] >= len(rows):
         return rows, np.array([len(rows)]), widths
@@ -150,22 +157,25 @@ def _plan_few_shapes(
     alone: np.ndarray,
     dropped: np.ndarray,
     bounds: Bounds,
-    pools: np.ndarray | None,
+    given: np.ndarray | None,
 ) -> Plan:
-    limit = (bounds.settings.max_shapes or 0) - bool(len(alone))  # Oversize rows share one shape, of one row.
-    if len(order) and not limit:
-        raise ConfigError("batching.max_shapes: oversize rows need a shape of their own, so this must be 2 or more.")
-    buckets = [order[np.sort(rows)] for rows in choose_buckets(shapes[order], bounds, limit)] if len(order) else []
-    buckets = [alone, *buckets] if len(alone) else buckets
-    sizes, heights, widths = [order[:0]], [order[:0]], [shapes[:0]]
-    for rows in buckets:
-        width = shapes[rows].max(0, keepdims=True)
-        batches, height = batch_layout(np.array([len(rows)]), width, bounds)
-        count, full = int(batches[0]), 1 if rows is alone else int(height[0])
-        sizes.append(np.minimum(full, len(rows) - full * np.arange(count)))
-        heights.append(np.full(count, full))
-        widths.append(np.repeat(width, count, 0))
-    planned = Ragged.from_lengths(np.concatenate([order[:0], *buckets]), np.concatenate(sizes))
-    # Each bucket runs through the pools in order; put the batches of one pool side by side again.
-    by_pool = np.arange(len(planned)) if pools is None else ascending(pools[planned.values[planned.offsets[:-1]]])
-    return Plan(planned.take(by_pool), np.concatenate(heights)[by_pool], np.concatenate(widths)[by_pool], dropped)
+    if given is None:
+        limit = (bounds.settings.max_shapes or 0) - bool(len(alone))  # Oversize rows share one shape, of one row.
+        if len(order) and not limit:
+            raise ConfigError(
+                "batching.max_shapes: oversize rows need a shape of their own, so this must be 2 or more."
+            )
+        buckets = [order[np.sort(rows)] for rows in choose_buckets(shapes[order], bounds, limit)] if len(order) else []
+        buckets = [alone, *buckets] if len(alone) else buckets
+        widths = np.array([shapes[rows].max(0) for rows in buckets], shapes.dtype).reshape(-1, shapes.shape[1])
+        heights = batch_layout(np.array(list(map(len, buckets)), np.int64), widths, bounds)[1]
+    else:
+        rows = np.concatenate([alone, order])
+        buckets = [rows[own] for own in fill_buckets(shapes[rows], given, bounds)]
+        widths, heights = given, bounds.capacity(given)
+    heights, counts = np.maximum(heights, 1), np.array(list(map(len, buckets)), np.int64)
+    batches = -(-counts // heights)
+    heights = np.repeat(heights, batches)
+    sizes = np.minimum(heights, np.repeat(counts, batches) - heights * positions_within(batches))
+    planned = Ragged.from_lengths(np.concatenate([order[:0], *buckets]), sizes)
+    return Plan(planned, heights, np.repeat(widths, batches, 0), dropped)

@@ -1,4 +1,4 @@
-"""Plan a split in memory, under any batching settings. The `plans` stage stores this, and `prepad plan` compares it."""
+"""Plan examples under any batching settings. The `plans` stage stores this, and `prepad plan` compares it."""
 
 import dataclasses
 import math
@@ -13,16 +13,9 @@ from pipeline.batching.ordering import ascending, hashed_order
 from pipeline.batching.packing import Packs, best_fit, concatenate
 from pipeline.batching.planner import Plan, make_plan, rounded_up
 from pipeline.config import Batching
-from pipeline.ragged import narrowed, offsets_of
 from pipeline.storage.layout import ArraySpec, Layout
 from pipeline.storage.manifest import SequenceStatistics
 from pipeline.storage.stored_plan import Details
-
-# A shard's rows are scattered over the tokens. To keep a writer's reads long and cached, a large split is dealt in
-# stripes into pools, and a batch takes its rows from one pool. Each pool still samples the whole corpus.
-POOL_BYTES = 256 << 20
-STRIPE_BYTES = 4 << 20
-LONG_ROW_BYTES = 32 << 10  # Such a row is a long read by itself.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +45,6 @@ def row_bytes(spec: ArraySpec) -> int:
     return np.dtype(spec.dtype).itemsize * math.prod(spec.tail)
 
 
-def _pools(shapes: np.ndarray, layout: Layout) -> np.ndarray | None:
-    columns, sizes = field_columns(layout), np.zeros(len(shapes), np.int64)
-    for spec in layout.sequences:
-        sizes += shapes[:, columns[spec.field]].prod(1, np.int64) * row_bytes(spec)
-    total = int(sizes.sum())
-    if total <= 2 * POOL_BYTES or total >= LONG_ROW_BYTES * len(shapes):
-        return None
-    np.cumsum(sizes, out=sizes)
-    sizes //= STRIPE_BYTES
-    sizes %= -(-total // POOL_BYTES)
-    return sizes.astype(np.int32)
-
-
 def plan_examples(
     shapes: np.ndarray,
     layout: Layout,
@@ -73,16 +53,17 @@ def plan_examples(
     excluded: np.ndarray,
     tokens: Mapping[str, np.ndarray],
     distinct: np.ndarray | None = None,
+    widths: np.ndarray | None = None,
 ) -> SplitPlan:
     """`tokens` has each example's number of tokens for the fields where its shape does not tell, as for documents.
 
-    `distinct` has its fingerprint in each of the fields of that setting.
+    `distinct` has its fingerprint in each of the fields of that setting. `widths` are the shapes of `max_shapes`, if
+    they have been chosen already.
     """
     columns = field_columns(layout)
-    pools = _pools(shapes, layout) if batching.sort else None
-    packs = None
+    packs = groups = None
     if batching.pack:
-        packs, pools = _pack(shapes[:, 0], batching, excluded, pools)
+        packs = _pack(shapes[:, 0], batching, excluded)
         padded, excluded = np.full((len(packs), 1), batching.pack.length, np.int32), excluded[:0]
         batching = batching if batching.max_frames else replace(batching, batch_size=batching.batch_size or 1)
     else:
@@ -98,12 +79,13 @@ def plan_examples(
     if distinct is not None:  # Shortest first, so that the batches which stay small are those of the longest rows.
         rows = hashed_order(len(padded), batching.seed)
         rows = rows[ascending(padded.sum(1)[rows])] if batching.sort else np.arange(len(padded))
-        pools = distinct_groups(distinct, rows, bounds.capacity(padded))
+        groups = distinct_groups(distinct, rows, bounds.capacity(padded))
     # The order of the fields in the config must not change the batches. Only max_joint is defined by it.
     ordered = [columns[name] for name in (columns if batching.max_joint else sorted(columns))]
     order = [column for own in ordered for column in own]
     own_bounds = Bounds(batching, [list(map(order.index, own)) for own in ordered])
-    plan = make_plan(padded if order == sorted(order) else padded[:, order], own_bounds, pools, excluded)
+    widths = None if widths is None else widths.reshape(-1, len(order))[:, order]
+    plan = make_plan(padded if order == sorted(order) else padded[:, order], own_bounds, groups, excluded, widths)
     plan = dataclasses.replace(plan, widths=plan.widths[:, np.argsort(order)])
     statistics = {}
     for (name, own), areas in zip(columns.items(), bounds.areas(plan.widths), strict=True):
@@ -117,24 +99,13 @@ def plan_examples(
     return SplitPlan(plan, packs, statistics)
 
 
-def _pack(
-    lengths: np.ndarray, batching: Batching, excluded: np.ndarray, pools: np.ndarray | None
-) -> tuple[Packs, np.ndarray | None]:
+def _pack(lengths: np.ndarray, batching: Batching, excluded: np.ndarray) -> Packs:
     assert batching.pack is not None
     lengths = lengths.copy()
     lengths[excluded] = 0
     if batching.pack.mode == "concat":
-        packs = concatenate(lengths, batching.pack.length)
-    elif pools is None:
-        packs = best_fit(lengths, batching.pack.length, batching.seed)
-    else:
-        segments, counts = [], []
-        for examples in np.split(np.argsort(pools, kind="stable"), np.cumsum(np.bincount(pools))[:-1]):
-            own = best_fit(lengths[examples], batching.pack.length, batching.seed)
-            segments.append(np.column_stack([narrowed(examples)[own.segments[:, 0]], own.segments[:, 1:]]))
-            counts.append(np.diff(own.offsets))
-        packs = Packs(np.concatenate(segments), offsets_of(np.concatenate(counts)))
-    return packs, None if pools is None else pools[packs.segments[packs.offsets[:-1], 0]]
+        return concatenate(lengths, batching.pack.length)
+    return best_fit(lengths, batching.pack.length, batching.seed)
 
 
 def batch_bytes(layout: Layout, heights: np.ndarray, widths: np.ndarray, mask_bytes: float) -> np.ndarray:

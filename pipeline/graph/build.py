@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import sys
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -18,6 +19,7 @@ from pipeline.errors import ConfigError, DatasetError, PrepadError, printable, s
 from pipeline.fields.collection import Fields
 from pipeline.files import STORE, write_atomically
 from pipeline.graph.housekeeping import build_lock, disk_size, remove, unneeded
+from pipeline.graph.jobs import JOBS
 from pipeline.graph.likeness import model_folder, stored_model, with_settings_of
 from pipeline.graph.planning import make_tasks, pending_tasks, run_task
 from pipeline.graph.summary import format_size, summary
@@ -76,11 +78,14 @@ class Build:
 
     def __init__(self, config: Config) -> None:
         self.config, self.artifacts = config, Artifacts(Path(config.results))
-        self.workspaces: dict[str, Workspace] = {}
+        self.workspaces = {name: self._unplanned(name) for name in config.datasets}
         self.pending: dict[str, list[Task]] = {}
         self._owners: dict[str, Workspace] = {}
         for name in config.datasets:
             refuse_foreign_manifest(self.artifacts.path(name))
+
+    def _unplanned(self, name: str) -> Workspace:
+        return Workspace(TaskGraph(name, self.config.results, self.config.datasets[name], {}), Path(), self.artifacts)
 
     def lock(self, *, wait: bool) -> bool:
         """Builds and `prune` in one results folder take turns."""
@@ -104,9 +109,7 @@ class Build:
             for name in names:
                 dataset = config.datasets[name]
                 if self.awaited_by(name):
-                    self.workspaces[name] = Workspace(
-                        TaskGraph(name, config.results, dataset, {}), Path(), self.artifacts
-                    )
+                    self.workspaces[name] = self._unplanned(name)
                 else:
                     like = model_folder(dataset.like, config.results, config.datasets) if dataset.like else None
                     self.workspaces[name] = make_tasks(name, dataset, config.results, Inputs(digests), like)
@@ -158,6 +161,7 @@ class Build:
         results, graphs = self.artifacts.results, [workspace.graph for workspace in self.workspaces.values()]
         graphs = [graph for graph in graphs if graph.is_complete and not self.artifacts.problem(graph.tasks[-1].folder)]
         lines = [summary(results / graph.name, read_manifest(results / graph.name)) for graph in graphs]
+        shutil.rmtree(results / STORE / JOBS, ignore_errors=True)
         passing = {results / task.folder for graph in graphs for task in graph.tasks if not task.kept}
         try:
             spare = set(unneeded(results))

@@ -17,6 +17,7 @@ from pipeline.graph.progress import Progress
 from pipeline.graph.upload import upload
 from pipeline.sources.tables import is_table, saved
 from pipeline.stages.base import MAX_THREADS
+from pipeline.threads import usable_cores
 
 
 def build(
@@ -79,8 +80,7 @@ def _run(whole: Build, threads: int, quiet: bool) -> None:
 
 
 def usable_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 @contextmanager

@@ -11,13 +11,15 @@ from pipeline.errors import ConfigError
 from pipeline.files import STORE
 from pipeline.graph.likeness import take_from_model
 from pipeline.object_store import is_remote
-from pipeline.sources.inputs import Inputs
+from pipeline.sources.inputs import Digests, Inputs
 from pipeline.sources.matching import identity
 from pipeline.sources.reading import code_files, open_source, own_source
 from pipeline.stages.base import Stage, Workspace
+from pipeline.stages.buckets import Buckets
 from pipeline.stages.counts import Counts
 from pipeline.stages.downloads import Downloads
 from pipeline.stages.listings import Listings
+from pipeline.stages.outlines import Outlines
 from pipeline.stages.overlaps import Overlaps
 from pipeline.stages.plans import Plans
 from pipeline.stages.published import Published
@@ -37,7 +39,9 @@ STAGES: list[type[Stage]] = [
     Counts,
     Vocabularies,
     Tokens,
+    Outlines,
     Shapes,
+    Buckets,
     Plans,
     Shards,
     Overlaps,
@@ -82,7 +86,7 @@ def make_tasks(name: str, dataset: Dataset, results: str, inputs: Inputs, like: 
     graph = TaskGraph(name, results, dataset, inputs.digests)
     if like:
         take_from_model(graph, like)
-    workspace = Workspace(graph, Path(), Artifacts(Path(results)))
+    workspace = Workspace(graph, Path(), Artifacts(Path(results)), known=inputs.known)
     fields, settings_files = workspace.fields, [path for code in workspace.extensions for path in code.files()]
     for split in dataset.splits:
         graph.parts[split] = open_source(dataset, split, Path()).parts(inputs, fields.cost)
@@ -154,6 +158,7 @@ def renewed(graph: TaskGraph, root: Path) -> TaskGraph:
     """A stored graph with the tasks of this release, for the same files. It keeps its key."""
     if graph.versions == _VERSIONS:
         return graph
+    graph = replace(graph, digests=Digests(root, root / graph.results).upgraded(graph.digests))
     workspace = Workspace(replace(graph, tasks=[]), root, Artifacts(root / graph.results))
     _add_tasks(workspace)
     return replace(graph, tasks=[*workspace.graph.tasks[:-1], graph.tasks[-1]])

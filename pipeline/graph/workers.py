@@ -12,19 +12,19 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from loky import ProcessPoolExecutor
-from loky.process_executor import TerminatedWorkerError
+from loky.process_executor import ShutdownExecutorError, TerminatedWorkerError
 
 from pipeline.errors import DatasetError
 
 if TYPE_CHECKING:  # The first worker is started before anything that is slow to import.
-    from pipeline.stages.base import Workspace
-    from pipeline.stages.task import Task
+    from pipeline.graph.jobs import Job
 
 _LARGEST_KEPT_MB = 650
 _IDLE_SECONDS = 10  # Then a worker exits, and gives its memory back.
@@ -52,6 +52,7 @@ class Workers:
     def __init__(self, cores: int) -> None:
         # A pool for each worker: in a common one, any worker might get the job, and one's death would fail all.
         self._idle: list[ProcessPoolExecutor] = []
+        self._busy: set[ProcessPoolExecutor] = set()
         self._cores, self._taking = cores, threading.Lock()
 
     def keep_one_ready(self) -> None:
@@ -61,27 +62,30 @@ class Workers:
                 self._idle.append(_new_worker())
                 self._idle[0].submit(_import_libraries)
 
-    def run(self, workspace: "Workspace", task: "Task", threads: int) -> None:
+    def run(self, job: "Job") -> None:
         with self._taking:
             worker = self._idle.pop() if self._idle else _new_worker()
-        if threads < self._cores:
+            self._busy.add(worker)
+        if job.threads < self._cores:
             self.keep_one_ready()
-        graph, megabytes = workspace.artifacts.path(workspace.graph.path), float("inf")
+        megabytes = float("inf")
         try:
-            megabytes = worker.submit(_work, graph, task.folder, threads).result()
-        except TerminatedWorkerError as error:
-            raise DatasetError(
-                f"{task.describe(workspace.graph.name)}: its process {_cause_of_death(str(error))}"
-            ) from None
+            megabytes = worker.submit(_work, msgspec.json.encode(job)).result()
+        except (TerminatedWorkerError, ShutdownExecutorError) as error:
+            cause = _cause_of_death(str(error)) if worker in self._busy else "was interrupted."
+            raise DatasetError(f"{job.task.describe(job.graph.name)}: its process {cause}") from None
         finally:
+            self._busy.discard(worker)
             if megabytes <= _LARGEST_KEPT_MB:
                 self._idle.append(worker)
             else:
                 worker.shutdown(kill_workers=True)
 
     def stop(self) -> None:
-        while self._idle:
-            self._idle.pop().shutdown(kill_workers=True)
+        """Jobs that are still running fail."""
+        for workers in (self._idle, self._busy):
+            while workers:
+                workers.pop().shutdown(kill_workers=True)
 
 
 def _new_worker() -> ProcessPoolExecutor:
@@ -119,30 +123,26 @@ def _import_libraries() -> None:
     import_module("pipeline.graph.build")
 
 
-@cache
-def _graph_at(path: Path) -> Any:
-    return import_module("pipeline.stages.task").read_graph(path)
-
-
-def _work(graph_path: Path, folder: str, threads: int) -> int:
+def _work(encoded: bytes) -> int:
     """Returns the megabytes that the worker holds afterwards."""
     from pipeline.graph.build import run_logged, write_log
-    from pipeline.stages.base import Workspace
-    from pipeline.storage.artifacts import Artifacts
+    from pipeline.graph.jobs import Job
 
-    graph = _graph_at(graph_path)
-    workspace = Workspace(graph, Path(), Artifacts(Path(graph.results)), threads, encoders=_encoders)
-    if _encoders and folder.startswith(f"{graph.name}/"):
+    job = msgspec.json.decode(encoded, type=Job)
+    workspace = replace(job.workspace(), encoders=_encoders)
+    if _encoders and job.task.folder.startswith(f"{job.graph.name}/"):
         _encoders.clear()  # The later stages need the room, which glibc gives back only when it is asked.
         gc.collect()
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # The log gives this job's own peak memory.
+    began = time.process_time()
     try:
-        lines = run_logged(workspace, graph.by_folder[folder])
+        lines = run_logged(workspace, job.task)
     finally:
         sys.stdout.flush()  # A hook may have printed, and the worker ends by a signal.
-    write_log(workspace, graph.by_folder[folder], *lines, f"Its peak memory was {_memory_mb('VmHWM')} MB.")
+    costs = f"It took {time.process_time() - began:.2f} s of CPU time. Its peak memory was {_memory_mb('VmHWM')} MB."
+    write_log(workspace, job.task, *lines, costs)
     return _memory_mb("VmRSS")
 
 

@@ -4,18 +4,23 @@ import atexit
 import gc
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from pipeline.errors import PrepadError, printable
+from pipeline.files import write_atomically
 from pipeline.graph.snakemake_adapter import JobFailed, hide_tracebacks_of_failed_jobs, invocation_of, lift_rate_limit
 from pipeline.graph.workers import Workers
 
 if TYPE_CHECKING:
+    from pipeline.graph.jobs import Job
     from pipeline.stages.base import Stage
     from pipeline.stages.task import Task
 
@@ -26,7 +31,10 @@ atexit.register(lambda: sys.stderr.writelines(f"{each}\n" for each in dict.fromk
 
 
 class Workflow:
-    """Made while Snakemake reads the Snakefile: it takes the lock, and plans the build."""
+    """Made while Snakemake reads the Snakefile: it takes the lock, and plans the build.
+
+    On a cluster every job reads the Snakefile again. There it plans nothing, and reads the file of its own job.
+    """
 
     def __init__(self, workflow: Any, module_config: dict[str, Any]) -> None:
         self._workflow, self._invocation = workflow, (invocation := invocation_of(workflow))
@@ -36,6 +44,8 @@ class Workflow:
         if runs_jobs:
             self._workers.keep_one_ready()
         from pipeline.graph.build import Build, checked_config, load_config  # while that worker starts
+        from pipeline.graph.jobs import Job
+        from pipeline.graph.planning import stages_of
         from pipeline.graph.progress import Progress
 
         hide_tracebacks_of_failed_jobs()
@@ -47,10 +57,12 @@ class Workflow:
                 checked_config(module_config) if invocation.is_module else load_config(*files, **options)
             )
             self._may_write = invocation.is_main and self.build.lock(wait=not invocation.is_dry)
-            self._stages: dict[str, dict[str, Stage]] = {}
+            self._stages = {name: stages_of(workspace) for name, workspace in self.build.workspaces.items()}
+            self._has_planned, self._read_job = False, cache(partial(Job.read, self.build.artifacts.results))
             self._progress = partial(Progress, self.build, sys.__stderr__ if self._request.get("progress") else None)
-            with self._progress():
-                self._plan(list(self.build.config.datasets))
+            if invocation.is_main:
+                with self._progress():
+                    self.plan_once()
             if runs_jobs and not any(self.build.pending.values()):
                 self.end(succeeded=True)
         except (PrepadError, OSError) as error:
@@ -59,13 +71,23 @@ class Workflow:
             sys.exit(1)
         self.stages = {name: stage for own in self._stages.values() for name, stage in own.items()}
 
+    def plan_once(self) -> None:
+        if not self._has_planned:
+            self._has_planned = True
+            self._plan(list(self.build.config.datasets))
+
     def _plan(self, names: list[str]) -> None:
+        from pipeline.graph.jobs import job_path
         from pipeline.graph.planning import stages_of
 
         self.build.plan(names)
         if self._may_write:
             self.build.prepare(names)
         self._stages |= {name: stages_of(self.build.workspaces[name]) for name in names}
+        if self._may_write and not (self._invocation.is_local or self._invocation.is_dry):
+            for task in (task for name in names for task in self.build.pending[name]):
+                job = self._job_to_run(task.folder, self.threads(*self.job(task.folder)))
+                write_atomically(job_path(self.build.artifacts.results, task.folder), msgspec.json.encode(job))
 
     def is_planned(self, name: str) -> bool:
         return self.build.workspaces[name].graph.is_complete
@@ -83,8 +105,16 @@ class Workflow:
         return self.build.artifacts.path(self.build.workspaces[name].graph.tasks[-1].folder)
 
     def job(self, folder: str) -> tuple["Stage", "Task"]:
+        if not self._has_planned:
+            job = self._read_job(folder)
+            return self._stages[job.graph.name][job.task.stage], job.task
         workspace, task = self.build.task_of(folder)
         return self._stages[workspace.graph.name][task.stage], task
+
+    def _job_to_run(self, folder: str, threads: int) -> "Job":
+        from pipeline.graph.jobs import Job
+
+        return Job.of(*self.job(folder), threads) if self._has_planned else self._read_job(folder)
 
     def input_receipts(self, task: "Task") -> list[str]:
         """The receipts that a task depends on.
@@ -96,10 +126,11 @@ class Workflow:
         return [str(path) for path in needed if not is_finished or path.exists()]
 
     def threads(self, stage: "Stage", task: "Task") -> int:
-        return stage.threads(task, self._invocation.cores)
+        """A job of a cluster keeps the number that it was submitted with."""
+        return stage.threads(task, self._invocation.cores) if self._has_planned else self._read_job(task.folder).threads
 
     def run(self, folder: str, threads: int) -> None:
-        self.attempt(lambda: self._workers.run(*self.build.task_of(folder), threads))
+        self.attempt(lambda: self._workers.run(self._job_to_run(folder, threads)))
 
     def attempt(self, work: Callable[[], object]) -> None:
         try:
@@ -116,6 +147,11 @@ class Workflow:
         if self._invocation.is_local:
             lift_rate_limit(self._workflow)
         self._running.enter_context(self._progress())
+        signal.signal(signal.SIGTERM, self._interrupt)  # Snakemake would wait for the jobs that are running.
+
+    def _interrupt(self, *_: object) -> None:
+        self._workers.stop()
+        raise KeyboardInterrupt
 
     def end(self, *, succeeded: bool) -> None:
         gc.freeze()  # Python would spend 0.4 s collecting the objects of Snakemake as it exits.

@@ -15,6 +15,7 @@ from pipeline.ragged import Ragged
 from pipeline.storage.layout import IGNORED, ArraySpec
 from pipeline.storage.padding import mask_of
 from pipeline.storage.shard import Arrays, read_shard
+from pipeline.storage.stored_plan import pieces_of
 
 
 @dataclass
@@ -36,9 +37,7 @@ def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range
     for number in shards or range(len(split.shard_batches)):
         start, stop = stored.shard_starts[number : number + 2].tolist()
         where = stored.shard_path(number) if split.shards else f"{stored.name}, batches {start} to {stop - 1}"
-        shard = (
-            read_shard(stored.shard_path(number), masks=True) if split.shards else stored.assembler.shard(start, stop)
-        )
+        shard = read_shard(stored.shard_path(number), masks=True) if split.shards else stored.assembled(number)
         for batch in range(start, stop):
             try:
                 arrays = {key: column[batch - start] for key, column in shard.items()}
@@ -51,7 +50,7 @@ def audit_split(stored: StoredSplit, *, fingerprint: bool = False, shards: range
             _count(stored, arrays, audit, fingerprint)
     if shards is None and not audit.faults:
         audit.faults += [
-            f"{stored.folder.path(split.tables['index'])}: {problem}"
+            f"{stored.folder.path(pieces_of(split.tables, 'index')[0])}: {problem}"
             for problem in _plan_problems(stored, audit, batching)
         ]
     return audit

@@ -73,8 +73,9 @@ def _obstacle(recipe: TaskGraph, split: str, root: Path, part: Part, all_rows: b
     if (dataset.transform or own_source(dataset, split) or has_own_types(dataset)) and not all_rows:
         return "that would run the code that its config names, which only --all-rows does"
     tokenizers = {path for files in recipe.tokenizers.values() for path in files.values()}  # The dataset has copies.
-    for path in (*part.paths, *recipe.settings_files):
-        if path not in tokenizers and digests.of(path) != recipe.digests.get(path):
+    expected = digests.upgraded({path: recipe.digests.get(path, "") for path in (*part.paths, *recipe.settings_files)})
+    for path, digest in expected.items():
+        if path not in tokenizers and digests.of(path) != digest:
             return f"{path} is not at hand as it was"
     return None
 

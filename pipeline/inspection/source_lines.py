@@ -17,7 +17,8 @@ def source_line(folder: LocalFolder, manifest: Manifest, path: str, line: int) -
         return None
     source = piece_for(path, read)
     digests = Digests(root, root / recipe.results)
-    if source.format in ("parquet", "arrow") or read.by_column or digests.of(path) != recipe.digests[path]:
+    expected = digests.upgraded({path: recipe.digests[path]})[path]
+    if source.format in ("parquet", "arrow") or read.by_column or digests.of(path) != expected:
         return None
     if source.format == "json" and digests.size(path) > MAX_RECORD_BYTES // 16:  # It may be a single line.
         return None

@@ -29,14 +29,14 @@ def load_split(folder: LocalFolder, manifest: Manifest, split: str) -> tuple[Loc
         weakref.finalize(folder, _remove_if_owner, results, os.getpid())
     elif folder.home.name != graph.name:
         raise DatasetError(f"{folder.home}: a dataset with lazy: all must stay where it was built, as {graph.name}/.")
+    graph, digests = renewed(graph, root), Digests(root, root / graph.results)
     try:
-        Digests(root, root / graph.results).require(graph.digests, graph.digests, "the manifest was written")
+        digests.require(graph.digests, graph.digests, "the manifest was written")
     except InputError as error:
         advice = "" if graph.lies_in_project else " Or, if it ran in another folder, open the dataset from there."
         raise InputError(f"{error}{advice}") from None
-    graph = renewed(graph, root)
-    workspace = Workspace(graph, root, Artifacts(results), usable_threads())
-    goals = [each for stage in ("plans", "shapes", "tokens") for each in graph.folders(stage, split)]
+    workspace = Workspace(graph, root, Artifacts(results), usable_threads(), known=digests.known)
+    goals = [each for stage in ("plans", "shapes", "outlines", "tokens") for each in graph.folders(stage, split)]
     goals += [task.folder for task in graph.tasks if task.stage == "vocabularies"]
     with writing_to(results), own_threads_only():
         for task in pending_tasks(workspace, goals):

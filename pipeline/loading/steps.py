@@ -60,6 +60,7 @@ class Steps:
             )
         if self.regroup and self.stored.manifest.config["batching"].get("distinct"):
             raise ConfigError("regroup would put equal values into one batch, which batching.distinct forbids.")
+        self._regroupings: dict[int, Regrouping] = {}
         self._last_totals: tuple[Any, StepTotals] = None, StepTotals(0, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,14 +73,6 @@ class Steps:
     @cached_property
     def _derived_keys(self) -> DerivedKeys:
         return DerivedKeys(self.stored.split.layout)
-
-    @cached_property
-    def _regrouping(self) -> Regrouping:
-        return Regrouping(self.stored.plan, self.stored.split.layout)
-
-    @cached_property
-    def _weights(self) -> list[list[int]]:
-        return list(self.stored.plan.index.totals.tolist())
 
     @cached_property
     def _areas(self) -> np.ndarray:
@@ -103,9 +96,13 @@ class Steps:
     def _weight(self, batch: int, epoch: int) -> tuple[list[int], np.ndarray | None]:
         """Its examples and supervised tokens, and under `regroup` its rows."""
         if not self.regroup:
-            return self._weights[batch], None
-        slots = self._regrouping.slots(batch, self.seed, epoch)
-        return self.stored.plan.weights[slots].sum(0, np.int64).tolist(), slots
+            return self.stored.plan.index.totals[batch].tolist(), None
+        number, own = self.stored.in_pool(batch)
+        pool = self.stored.plan.pools[number]
+        if number not in self._regroupings:
+            self._regroupings[number] = Regrouping(pool, self.stored.split.layout)
+        slots = self._regroupings[number].slots(own, self.seed, epoch)
+        return pool.weights[slots].sum(0, np.int64).tolist(), slots
 
     def step(self, table: np.ndarray, index: int, epoch: int, rank: int) -> Step:
         """One rank's part in one row of a table."""
@@ -127,7 +124,8 @@ class Steps:
 
     def alone(self, batch: int) -> Step:
         """A stored batch outside any epoch."""
-        return Step(batch, None, False, self._weights[batch][0], StepTotals(*self._weights[batch]))
+        totals = StepTotals(*self.stored.plan.index.totals[batch].tolist())
+        return Step(batch, None, False, totals.examples, totals)
 
     def arrays(self, step: Step) -> Arrays:
         arrays = self._derived_keys.complete(self.stored.batch(step.batch, step.slots))

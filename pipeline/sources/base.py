@@ -27,7 +27,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
     format: str = ""  # or `aligned`, with a name in `columns` for each path
     compressions: list[str | None] = []
     columns: list[str] = []
-    start: int = 0  # A range of bytes owns the lines that begin inside it.
+    start: int = 0  # A range of bytes owns the lines, or the row groups, that begin inside it.
     stop: int | None = None
 
     @property

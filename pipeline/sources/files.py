@@ -107,7 +107,8 @@ class Files(Source):
             yield block._replace(parse=partial(_with_names, block.parse, piece.paths[0], wanted))
 
     def locate(self, piece: Piece, line: int, column: int = 0) -> str:
-        return self.raw_files(piece)[column].place(line) if piece.start else super().locate(piece, line, column)
+        counts_from_start = piece.start and piece.format != "parquet"
+        return self.raw_files(piece)[column].place(line) if counts_from_start else super().locate(piece, line, column)
 
     def raw_files(self, piece: Piece) -> list[RawFile]:
         return [

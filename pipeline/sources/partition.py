@@ -13,20 +13,24 @@ CUT_FROM = 16 << 20
 RANGE_BYTES = 256 << 20
 GROUP_BYTES = 64 << 20  # on average
 ALONE_FROM = 8 << 20
+_JOBS_A_STREAM = 2
 _COMPRESSION_RATIO = 4  # typical of text
 
 
-def _can_cut(piece: Piece, read: Read) -> bool:
-    """Whether any newline in the file's bytes ends a record, so that jobs can take a range each."""
+def _can_cut(piece: Piece, read: Read, weight: int, cost: int) -> bool:
+    """Whether jobs can take a range of bytes each: the row groups, or the lines, that begin in it."""
+    if piece.format == "parquet":  # A small one may be a single row group.
+        return weight > RANGE_BYTES and cost == 1
     by_line = piece.format in ("text", "fasttext") and read.unit == "line"
     by_line |= piece.format == "jsonl" and not (read.records or read.by_column)
-    return by_line and piece.compressions == [None] and is_utf8(read.encoding)
+    return by_line and weight * cost >= CUT_FROM and piece.compressions == [None] and is_utf8(read.encoding)
 
 
 def partition(pieces: list[Piece], read: Read, inputs: Inputs, cost: int) -> list[Part]:
     parts: list[Part] = []
     group: list[Piece] = []
     grouped = 0
+    inputs.digest_all(path for piece in pieces for path in piece.paths)
 
     def close_group() -> None:
         nonlocal group, grouped
@@ -38,15 +42,16 @@ def partition(pieces: list[Piece], read: Read, inputs: Inputs, cost: int) -> lis
         files = zip(piece.paths, piece.compressions, strict=True)
         weight = sum(inputs.size(path) * (_COMPRESSION_RATIO if packed else 1) for path, packed in files)
         weight *= 2 if piece.format == "parquet" else 1
-        if weight * cost >= CUT_FROM and _can_cut(piece, read):
+        if _can_cut(piece, read, weight, cost):
             close_group()
-            ranges = pairwise(even_borders(weight, weight * cost / RANGE_BYTES))
-            parts += [Part([replace(piece, start=start, stop=stop)], stop - start) for start, stop in ranges]
+            size = inputs.size(piece.paths[0])
+            ranges = pairwise(even_borders(size, weight * cost / RANGE_BYTES))
+            parts += [Part([replace(piece, start=a, stop=b)], (b - a) * weight // size) for a, b in ranges]
             continue
-        if cost > 1 and weight >= CUT_FROM:
-            # Threads would wait for the GIL. Reading is cheap beside this work, so each job reads up to its own share.
+        if weight >= (CUT_FROM if cost > 1 else 2 * RANGE_BYTES):
+            # Each job reads up to its own share, which is cheap beside the work on it only while the jobs are few.
             close_group()
-            borders = even_borders(weight, min(weight * cost / RANGE_BYTES, cost))
+            borders = even_borders(weight, min(weight * cost / RANGE_BYTES, max(cost, _JOBS_A_STREAM)))
             ranges = pairwise([*borders[:-1], 2**62])
             parts += [Part([piece], weight // (len(borders) - 1), blocks=own) for own in ranges]
             continue

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from pipeline.fields.collection import Fields
 from pipeline.files import STORE, content_key
-from pipeline.sources.inputs import Digests
-from pipeline.stages.task import Task, TaskGraph
+from pipeline.sources.inputs import Digests, Known
+from pipeline.stages.task import Task, TaskGraph, read_graph
 from pipeline.storage.artifacts import Artifacts
 from pipeline.tokenization.encoder import Encoder, engines_for
 from pipeline.tokenization.engines import Engine
@@ -31,6 +31,7 @@ class Workspace:
     threads: int = 1
     report: Callable[[float], None] = field(default=lambda done: None)  # takes the share of a task that is done
     encoders: dict[str, Encoder] = field(default_factory=dict)  # that earlier tasks have loaded, by content key
+    known: Known = field(default_factory=dict)  # the digests that planning has taken
     remarks: list[str] = field(default_factory=list)  # for the task's log
 
     @cached_property
@@ -49,9 +50,13 @@ class Workspace:
     def digests_of(self, paths: Iterable[str]) -> list[str | None]:
         return list(map(self.graph.digests.get, paths))
 
+    def source_names(self, split: str) -> list[str]:
+        graph = self.graph
+        return (read_graph(self.artifacts.path(graph.path)) if graph.is_share else graph).source_names(split)
+
     def reading(self, paths: list[str]) -> AbstractContextManager[None]:
         """A block that fails unless these files are, and stay, as they were when the keys were made."""
-        return Digests(self.root, self.root / self.graph.results).unchanged(paths, self.graph.digests)
+        return Digests(self.root, self.root / self.graph.results, self.known).unchanged(paths, self.graph.digests)
 
     def tokenizer_files(self, owner: str) -> dict[str, Path]:
         """The files of a field's tokenizer once it is fitted or prepared, the tokenizer itself first."""
@@ -80,6 +85,7 @@ class Stage:
     name: ClassVar[str]  # of its rule and of its artifacts' folder, and in messages
     version: ClassVar[int] = 1  # Raise it whenever its output changes for the same input.
     is_shared: ClassVar[bool] = False  # Whether datasets share its artifacts, or each has them in its own folder.
+    reads_whole_graph: ClassVar[bool] = True  # If not, a job gets only its own task and part of `graph`.
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.graph, self.artifacts = workspace, workspace.graph, workspace.artifacts

@@ -12,7 +12,7 @@ OBJECT = "object"
 
 
 class Downloads(Stage):
-    name, is_shared = "downloads", True
+    name, is_shared, reads_whole_graph = "downloads", True, False
 
     def tasks(self) -> Iterator[Task]:
         """Files of the hub are kept, so that a later build needs no network."""

@@ -67,6 +67,8 @@ class Listings(ReadingStage):
             for piece, names in listing
         ]
 
+        inputs.digest_all(chain.from_iterable(paths))
+
         def part_of(rows: tuple[int, int]) -> Part:
             linked = list(dict.fromkeys(chain.from_iterable(paths[slice(*rows)])))
             return Part(pieces, sum(inputs.size(path, required=False) for path in linked), rows=rows, linked=linked)

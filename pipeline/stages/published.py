@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import xxhash
 from msgspec.structs import replace
 
 from pipeline.config import CacheStrategy, LazyStrategy
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, InputError
 from pipeline.files import (
     StoredFile,
     atomic_writer,
@@ -22,12 +23,23 @@ from pipeline.files import (
     replacing,
     write_atomically,
 )
-from pipeline.stages.base import Stage
-from pipeline.stages.shapes import ShapesInfo
+from pipeline.stages.overlaps import FOUND, overlap_note
+from pipeline.stages.plans import PlansInfo
+from pipeline.stages.shapes import Stretch
 from pipeline.stages.shards import shard_borders
+from pipeline.stages.splits import Outline, SplitStage
 from pipeline.stages.task import Task
-from pipeline.storage.manifest import MANIFEST, FieldInfo, Manifest, Split, TokenPart, is_foreign
-from pipeline.storage.stored_plan import StoredPlan
+from pipeline.storage.manifest import (
+    MANIFEST,
+    FieldInfo,
+    Manifest,
+    Rejected,
+    SequenceStatistics,
+    Split,
+    TokenPart,
+    is_foreign,
+)
+from pipeline.storage.stored_plan import StoredPlan, named_pieces, pieces_of, read_table
 
 
 def refuse_foreign_manifest(home: Path) -> None:
@@ -38,8 +50,8 @@ def refuse_foreign_manifest(home: Path) -> None:
         )
 
 
-class Published(Stage):
-    name, version = "published", 2
+class Published(SplitStage):
+    name, version, reads_whole_graph = "published", 3, True
 
     @property
     def _home(self) -> Path:
@@ -48,9 +60,6 @@ class Published(Stage):
     def tasks(self) -> Iterator[Task]:
         is_lazy = self.dataset.lazy == LazyStrategy.ALL
         yield self.task(self.graph, [task.folder for task in self.graph.tasks if task.kept and not is_lazy])
-
-    def mem_mb(self, task: Task) -> int:
-        return 300
 
     def run(self, task: Task) -> None:
         graph, dataset, home = self.graph, self.dataset, self._home
@@ -78,30 +87,87 @@ class Published(Stage):
 
     def with_splits(self, manifest: Manifest, names: Iterable[str]) -> Manifest:
         """Describe splits that are planned. Under `lazy: all`, the loader does this on first use."""
-        splits = {name: self._split(name) for name in names}
-        fields = self.artifacts.info(self.graph.folders("shapes", next(iter(splits)))[0], ShapesInfo).fields
+        outlines = {name: self.artifacts.info(self.graph.folders("outlines", name)[0], Outline) for name in names}
+        splits = {name: self._split(name, outline) for name, outline in outlines.items()}
+        fields = next(iter(outlines.values())).fields
         return replace(manifest, splits=splits, fields={name: self._field(name, info) for name, info in fields.items()})
 
     def _own_files(self, folder: str) -> list[StoredFile]:
         return [file.under(folder.split("/", 1)[1]) for file in self.artifacts.receipt(folder).files]
 
-    def _split(self, name: str) -> Split:
-        graph, artifacts, dataset = self.graph, self.artifacts, self.dataset
-        (shapes,), (plan,) = graph.folders("shapes", name), graph.find("plans", name)
-        split, index = artifacts.info(plan.folder, Split), StoredPlan.in_folder(artifacts.path(plan.folder)).index
-        split.sources = graph.source_names(name)
-        split.identity = content_key(split.identity, self.workspace.digests_of(split.sources))
-        split.tables = {Path(file.path).stem: file for file in self._own_files(shapes)}
-        for file in self._own_files(plan.folder):
-            split.tables[Path(file.path).stem.replace("rejects", "oversize")] = file
-        split.notes += [note for each in graph.folders("overlaps", name) for note in artifacts.info(each, list[str])]
-        split.shard_batches = np.diff(shard_borders(split.layout, index, dataset.shards.size_mb)).tolist()
-        split.shards = [file for writer in graph.folders("shards", name) for file in self._own_files(writer)]
+    def _split(self, name: str, outline: Outline) -> Split:
+        graph, artifacts, dataset, tasks = self.graph, self.artifacts, self.dataset, self.graph.find("plans", name)
+        stretches = [artifacts.info(folder, Stretch) for folder in graph.folders("shapes", name)]
+        plans = [artifacts.info(task.folder, PlansInfo) for task in tasks]
+        pools, layout, tables = [pool for plan in plans for pool in plan.pools], plans[0].layout, self._tables(name)
+        if not pools:
+            raise self._nothing_planned(name, tables)
+        kept = outline.rows_kept - sum(each.rows_excluded for each in stretches) - sum(p.rows_oversize for p in plans)
+        identity = pools[0].identity if len(pools) == 1 else [pool.identity for pool in pools]
+        split = Split(
+            rows_read=outline.rows_read,
+            rows_kept=kept,
+            rows_left_out=outline.rows_read - kept,
+            rows_truncated=outline.rows_truncated,
+            rows_cut=sum(pool.rows_cut for pool in pools),
+            examples=sum(pool.examples for pool in pools),
+            supervised=sum(pool.supervised for pool in pools) if layout.targets else None,
+            batches=sum(pool.batches for pool in pools),
+            shapes=0,
+            statistics={
+                field: SequenceStatistics.joined([pool.statistics[field] for pool in pools])
+                for field in pools[0].statistics
+            },
+            layout=layout,
+            identity=content_key(identity, self.workspace.digests_of(graph.source_names(name))),
+            notes=outline.notes,
+            sources=graph.source_names(name),
+            tables=tables,
+            stretch_examples=[stretch.examples for stretch in stretches],
+            pool_batches=[pool.batches for pool in pools],
+            shard_batches=[],
+            shards=[file for writer in graph.folders("shards", name) for file in self._own_files(writer)],
+        )
+        plan, shapes = StoredPlan(split, lambda file: self._home / file.path), set[tuple[int, ...]]()
+        while plan.pools:  # one at a time, to hold few indexes
+            index = plan.pools.pop(0).index
+            split.shard_batches += np.diff(shard_borders(layout, index, dataset.shards.size_mb)).tolist()
+            widths = index.widths[:, [axis.planned for axis in layout.axes]]
+            shapes |= set(map(tuple, np.column_stack([index.heights, widths]).tolist()))
+        split.shapes = len(shapes)
+        split.notes += self._overlap(name, split, plan)
         if dataset.lazy != LazyStrategy.NONE:
-            split.parts = list(map(self._linked, artifacts.info(shapes, ShapesInfo).parts))
+            split.parts = list(map(self._linked, outline.parts))
             if dataset.cache == CacheStrategy.PROCESSED:
-                split.first_use = f"shards/{graph.first_use_key(plan)}"
+                split.first_use = f"shards/{graph.first_use_key(tasks[0])}"
         return split
+
+    def _tables(self, split: str) -> dict[str, StoredFile]:
+        pieces = defaultdict(list)
+        for folder in self.graph.folders("shapes", split):
+            for file in self._own_files(folder):
+                pieces[Path(file.path).stem].append(file)
+        for folder in self.graph.folders("plans", split):
+            for file in self._own_files(folder):
+                pieces[Path(file.path).name.split(".")[0].replace("rejects", "oversize")].append(file)
+        return {key: file for name, own in pieces.items() for key, file in named_pieces(name, own).items()}
+
+    def _nothing_planned(self, split: str, tables: dict[str, StoredFile]) -> InputError:
+        def first_of(name: str) -> Rejected:
+            with open(self._home / next(file.path for file in pieces_of(tables, name) if file.bytes), "rb") as lines:
+                return msgspec.json.decode(lines.readline(), type=Rejected)
+
+        if not any(file.bytes for file in pieces_of(tables, "oversize")):
+            return self.nothing_kept(split, first_of("rejects"))
+        first, problem = first_of("oversize"), "this row, like every other, is over max_frames or max_joint."
+        return self.refusal(split, first.file, first.line, f"{problem}\nRaise the bound.")
+
+    def _overlap(self, name: str, split: Split, plan: StoredPlan) -> Iterator[str]:
+        found = [read_table(self.artifacts.path(folder) / FOUND) for folder in self.graph.folders("overlaps", name)]
+        if found and len(examples := np.setdiff1d(np.concatenate(found), plan.table("excluded"))):
+            stretch, _, rows = next(plan.by_stretch(examples[:1]))
+            file, line = plan.stretches[stretch].table("origins")[rows[0]].tolist()
+            yield overlap_note(name, self.dataset.training_split, len(examples), split.sources[file], line)
 
     def _linked(self, part: TokenPart) -> TokenPart:
         """A second name for the tokens, inside the dataset's folder, so that a copy of the folder is complete."""

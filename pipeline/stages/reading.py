@@ -21,11 +21,11 @@ BYTES_A_THREAD = 2 << 20
 class ReadingStage(Stage):
     """A stage with a task for each part of a split."""
 
-    is_shared = True
+    is_shared, reads_whole_graph = True, False
 
     @cached_property
     def _downloads(self) -> dict[str, str]:
-        return {task.file: task.folder for task in self.graph.find("downloads")}
+        return {task.file: task.folder for task in self.graph.find_all("downloads")}
 
     def _source(self, split: str) -> Source:
         def local_path(path: str) -> str:
@@ -56,7 +56,7 @@ class ReadingStage(Stage):
             yield self.task((key, reading, rows, names or None), own_needs, **place, **details)
 
     def part(self, task: Task) -> Part:
-        return self.graph.parts[task.split][task.number]
+        return self.graph.parts[task.split][0 if self.graph.is_share else task.number]
 
     @contextmanager
     def open_part(self, task: Task) -> Iterator[tuple[PartReader, Fields]]:
@@ -79,7 +79,7 @@ class ReadingStage(Stage):
         rows = self.part(task).rows  # Segments of one long recording make much work of few bytes.
         useful = (rows[1] - rows[0]) // LINKED_ROWS if rows else task.bytes // BYTES_A_THREAD
         # With 8 cores, two jobs of 4 threads keep all busy, and one of 6 would not.
-        return max(1, min(useful, cores // -(-cores // MAX_THREADS)))
+        return max(1, min(useful, MAX_THREADS, cores // min(-(-cores // MAX_THREADS), task.of)))
 
     def minutes(self, task: Task) -> int:
         """Enough for the slowest path: the reference tokenizer on one thread, at 2 MB a second."""

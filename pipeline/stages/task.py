@@ -23,14 +23,19 @@ class Task(Struct, frozen=True, omit_defaults=True):
     split: str = ""
     field: str = ""  # whose vocabulary it counts or makes
     file: str = ""  # that it downloads
-    number: int = 0  # which part, or which writer
+    number: int = 0  # among the tasks of its stage and split
     of: int = 1
+    share: tuple[int, int] = (0, 1)  # of its inputs: a range of parts, or which of how many slices
     bytes: int = 0  # of raw input behind it
     kept: bool = True  # whether its artifact stays once the dataset is published
 
     @property
     def key(self) -> str:
         return self.folder.rsplit("/", 1)[1]
+
+    def inputs(self, stage: str) -> list[str]:
+        """The folders of that stage among its needs."""
+        return [folder for folder in self.needs if folder.split("/")[1] == stage]
 
     def describe(self, dataset: str) -> str:
         subject = self.field or self.split or self.file
@@ -51,6 +56,7 @@ class TaskGraph(Struct, dict=True):
     tasks: list[Task] = []  # each after those that it needs
     listings: list[str] = []  # the keys of the listings by which the parts were cut
     versions: dict[str, int] = {}  # of the stages that made the tasks
+    bytes_of_whole: int | None = None  # set in a job's share of a graph, which has no other task's parts
 
     @property
     def key(self) -> str:
@@ -65,9 +71,11 @@ class TaskGraph(Struct, dict=True):
         """If not, its tasks are known once its listings have run or, if it has none, the dataset that it is like."""
         return bool(self.tasks) and self.tasks[-1].stage == "published"
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """Of all its raw input."""
+        if self.bytes_of_whole is not None:
+            return self.bytes_of_whole
         return sum(part.bytes for parts in self.parts.values() for part in parts)
 
     @property
@@ -85,8 +93,15 @@ class TaskGraph(Struct, dict=True):
         data = {path for parts in self.parts.values() for part in parts for path in (*part.paths, *part.linked)}
         return [path for path in self.digests if path not in data]
 
+    @property
+    def is_share(self) -> bool:
+        return self.bytes_of_whole is not None
+
+    def find_all(self, stage: str) -> list[Task]:
+        return [task for task in self.tasks if task.stage == stage]
+
     def find(self, stage: str, split: str = "", field: str = "") -> list[Task]:
-        return [task for task in self.tasks if (task.stage, task.split or split, task.field) == (stage, split, field)]
+        return [task for task in self.find_all(stage) if (task.split or split, task.field) == (split, field)]
 
     def folders(self, stage: str, split: str = "", field: str = "") -> list[str]:
         return [task.folder for task in self.find(stage, split, field)]

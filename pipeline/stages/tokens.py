@@ -20,6 +20,7 @@ from pipeline.storage.layout import Layout, Vocabulary
 
 # int32, a row for each example: its piece, line, supervised tokens, whether it opens its row, and its lengths
 EXAMPLE_TABLE = "examples.table"
+PIECE, LINE, SUPERVISED, OPENS_ROW, LENGTHS = range(5)
 REJECTS = "rejects.jsonl"
 _ROWS_THAT_SET_A_SHAPE = 25
 
@@ -29,6 +30,7 @@ class TokensInfo(msgspec.Struct):
 
     layout: Layout
     vocabularies: dict[str, Vocabulary]
+    largest: list[int]  # in each column of EXAMPLE_TABLE
     examples: int = 0
     rows_read: int = 0
     rows_kept: int = 0
@@ -39,6 +41,7 @@ class TokensInfo(msgspec.Struct):
     declared: dict[str, list[str]] = {}  # the classes that the files themselves list
     tails: dict[str, tuple[int, ...]] = {}
     ranges: dict[str, tuple[int, int]] = {}  # of each integer array
+    most_values: dict[str, int] = {}  # in one example, of each list of classes
     inexact: list[str] = []  # the scaled arrays that 16-bit integers cannot hold
     sums: dict[str, Any] = {}
     notes: list[str] = []
@@ -53,7 +56,7 @@ def merge_tails(known: dict[str, tuple[int, ...]], more: dict[str, tuple[int, ..
 
 
 class Tokens(ReadingStage):
-    name, version = "tokens", 8
+    name, version = "tokens", 9
 
     def tasks(self) -> Iterator[Task]:
         fields, digests_of = self.workspace.fields, self.workspace.digests_of
@@ -79,7 +82,8 @@ class Tokens(ReadingStage):
             if any(field.learns_its_shape for field in fields.values()):
                 fields.settle_shapes(reader.opening_rows(_ROWS_THAT_SET_A_SHAPE))
             tokenized = fields.tokenized.items()
-            info = TokensInfo(fields.layout, {name: field.vocabulary for name, field in tokenized})
+            vocabularies = {name: field.vocabulary for name, field in tokenized}
+            info = TokensInfo(fields.layout, vocabularies, largest=[0] * (LENGTHS + len(fields.layout.axes)))
             writer = _PartWriter(self.artifacts.path(task.folder), info, files)
 
             def encode(rows: Rows, dropped: list[Rejection]) -> tuple[Examples, list[tuple[int, Rejection]], int]:
@@ -130,6 +134,9 @@ class _PartWriter:
             info.inexact += [] if np.array_equal(values, values.clip(-(2**15), 2**15 - 1).astype(np.int16)) else [key]
         columns = [examples.pieces, examples.lines, examples.supervised, examples.opens_row, *examples.lengths]
         self.files[EXAMPLE_TABLE].write(np.stack(columns, 1, dtype=np.int32).tobytes())
+        info.largest = [max(int(own.max(initial=0)), known) for own, known in zip(columns, info.largest, strict=True)]
+        for key in (spec.key for spec in info.layout.arrays if spec.meaning == "multi_hot"):
+            info.most_values[key] = int(examples.arrays[key].lengths.max(initial=info.most_values.get(key, 0)))
         self.files[REJECTS].write(b"".join(_reject_line(each, info.rows_kept + at) for at, each in rejections))
         info.examples += len(examples.lines)
         info.rows_kept += int(examples.kept.sum())

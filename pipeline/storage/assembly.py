@@ -11,14 +11,14 @@ from pipeline.ragged import Ragged, narrowest_integer, offsets_of, positions_wit
 from pipeline.storage.layout import IGNORED, ArraySpec, Layout
 from pipeline.storage.padding import Scattered, mask_of, pad
 from pipeline.storage.shard import Arrays, Column, Shard, write_shard
-from pipeline.storage.stored_plan import StoredPlan
+from pipeline.storage.stored_plan import Tables
 from pipeline.storage.token_store import TokenStore
 
 
 class Assembler:
-    """Pads any range of a split's batches."""
+    """Pads any range of a pool's batches."""
 
-    def __init__(self, layout: Layout, plan: StoredPlan, tokens: TokenStore) -> None:
+    def __init__(self, layout: Layout, plan: Tables, tokens: TokenStore) -> None:
         self._layout, self._plan, self._tokens = layout, plan, tokens
         index = plan.index
         self._shapes = [

@@ -19,6 +19,7 @@ class DerivedKeys:
         self._targets = [(targets, sequences[targets.field]) for targets in layout.all_targets]
         # Only a field with a missing row is stored in a signed type.
         self._with_gaps = [s.key for s in layout.arrays if s.meaning == "multi_hot" and s.dtype.startswith("int")]
+        self._class_lists = [(spec.key, spec.classes) for spec in layout.arrays if spec.meaning == "class_list"]
         self._fillers = {output.key: output.filler for output in layout.outputs if output.filler is not None}
 
     def complete(self, batch: Arrays) -> Arrays:
@@ -42,6 +43,11 @@ class DerivedKeys:
             batch[spec.key] = values.astype(str(spec.served), copy=False)
         for key in self._with_gaps:
             batch[key] = np.where(batch[key] == IGNORED, np.float32("nan"), batch[key])
+        for key, classes in self._class_lists:
+            numbers, hot = batch[key], np.zeros((len(batch[key]), classes), np.float32)
+            hot[np.nonzero(numbers >= 0)[0], numbers[numbers >= 0]] = 1
+            hot[numbers[:, 0] == IGNORED] = np.nan
+            batch[key] = hot
         for key in self._hidden:
             del batch[key]
         return batch

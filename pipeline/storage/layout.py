@@ -33,7 +33,9 @@ class ArraySpec(Record, Struct, frozen=True, omit_defaults=True):
     mask: str | None = None
     # `class`: each part numbers its classes as it meets them. `position`: an index along its field's tokens.
     # `number`: a row without a value is NaN, or -100 among integers.
-    meaning: Literal["value", "class", "multi_hot", "position", "number"] = "value"
+    # `class_list`: a `multi_hot` array of many `classes`, stored as the numbers of those that each row has.
+    meaning: Literal["value", "class", "multi_hot", "class_list", "position", "number"] = "value"
+    classes: int = 0
     filler: int | None = None  # what a filler batch holds in place of the data, if a loss would count that
     scale: tuple[float, ...] = ()  # If given, data is served as stored * scale + shift, with one value or D of them.
     shift: tuple[float, ...] = ()

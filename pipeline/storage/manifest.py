@@ -43,6 +43,12 @@ class SequenceStatistics(Record, Struct):
     longest: int
     largest_batch: int
 
+    @classmethod
+    def joined(cls, pools: list["SequenceStatistics"]) -> "SequenceStatistics":
+        tokens, padded = sum(pool.tokens for pool in pools), sum(pool.padded for pool in pools)
+        longest, largest = max(pool.longest for pool in pools), max(pool.largest_batch for pool in pools)
+        return cls(tokens, padded, 1 - tokens / padded if padded else 0.0, longest, largest)
+
 
 class TokenPart(Record, Struct):
     """Unpadded examples: for each array, `<key>.values` and `<key>.offsets` in `folder`."""
@@ -70,6 +76,8 @@ class Split(Record, Struct, kw_only=True):
     notes: list[str] = []  # what the build has to say, such as that a tokenizer took a slow path
     sources: list[str] = []  # the raw files, which `origins` and the rejects refer to by number
     tables: dict[str, StoredFile] = {}
+    stretch_examples: list[int] = []  # the number of examples in each stretch; version 1 has one stretch
+    pool_batches: list[int] = []  # the number of batches in each pool; version 1 has one pool
     shard_batches: list[int]  # the number of batches in each shard
     shards: list[StoredFile] = []  # empty under `lazy: process`, which has `parts` instead
     parts: list[TokenPart] = []

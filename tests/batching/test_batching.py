@@ -7,7 +7,6 @@ import torch
 
 from pipeline import PrepadError, pad_batch, plan_batches
 from pipeline.batching.packing import best_fit, concatenate
-from tests.project import sentences
 
 
 def padding(shapes, batches):
@@ -120,26 +119,6 @@ def test_multi30k_pads_less_than_a_sort_by_both_lengths(corpora, max_frames):
     ours, our_joint = padding(shapes, list(plan_batches(shapes, max_frames)))
     theirs, their_joint = padding(shapes, naive_batches(shapes, np.lexsort(shapes.T[::-1])[::-1], max_frames))
     assert ours.sum() < theirs.sum() and our_joint < their_joint
-
-
-@pytest.mark.parametrize(
-    "batching", [{}, {"max_shapes": 3}, {"pack": {"length": 64}}, {"pack": {"length": 64, "mode": "concat"}}]
-)
-def test_a_split_that_is_planned_in_pools_is_whole(project, monkeypatch, batching):
-    monkeypatch.setattr("pipeline.batching.splits.POOL_BYTES", 8000)
-    monkeypatch.setattr("pipeline.batching.splits.STRIPE_BYTES", 500)
-    project.build(
-        project.write("train.txt", sentences(2000)), batching={"max_frames": 256} | batching, shards={"size_mb": 0.01}
-    )
-    assert project.cli("verify", "data", "--json")["ok"]
-    assert project.manifest["splits"]["train"]["examples"] == 2000
-    sizes = np.load(project.dataset / project.manifest["splits"]["train"]["tables"]["shape_info"]["path"])[:, 0]
-    assert project.manifest["splits"]["train"]["layout"]["arrays"][0]["dtype"] == "uint16"
-    sizes *= 2
-    pools = np.cumsum(sizes) // 500 % -(-sizes.sum() // 8000)
-    first_rows = [batch.row if batch.row.ndim == 1 else batch.row[:, 0] for batch in project.loader()]
-    drawn_from = [set(pools[rows[rows >= 0].numpy()].tolist()) for rows in first_rows]
-    assert len(set.union(*drawn_from)) > 3 and np.mean([len(each) == 1 for each in drawn_from]) > 0.8
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pipeline import PrepadError, ShardLoader
 from pipeline.graph.build import Build, load_config
+from pipeline.graph.jobs import Job
+from pipeline.graph.planning import stages_of
 from pipeline.graph.workers import Workers
 from tests.project import as_lists, pretrained, sentences
 
@@ -27,7 +29,7 @@ def dispatch():
     build.prepare(build.config.datasets)
     try:
         for workspace, task in build.pending_tasks():
-            workers.run(workspace, task, 1)
+            workers.run(Job.of(stages_of(workspace)[task.stage], task, 1))
             alive.append([each.pid for each in workers_of(psutil.Process())])
     finally:
         workers.stop()
@@ -55,7 +57,7 @@ def test_a_worker_that_has_grown_too_large_is_replaced(project):
     project.write("hook.py", "import sys\ndef f(rows):\n    sys.kept = b'x' * (700 << 20)\n    return rows")
     project.configure(project.write("train.txt", ["a b"]), transform="hook.py:f")
     alive = dispatch()
-    assert list(map(len, alive)) == [0, 1, 0, 1, 1, 1, 1] and project.texts() == ["a b"]
+    assert list(map(len, alive)) == [0, 1, 0, 1, 1, 1, 1, 1] and project.texts() == ["a b"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_a_process_that_dies_fails_its_job_with_the_cause(project, ending, messa
         dispatch()
 
 
-@pytest.mark.parametrize("ending", ["success", "kill"])
+@pytest.mark.parametrize("ending", ["success", "kill", "terminate"])
 def test_no_worker_outlives_a_build(project, ending):
     waiting = "    open('begun', 'w')\n    while not os.path.exists('go'): time.sleep(0.05)\n"
     project.write("hook.py", f"import os, time\ndef f(rows):\n{waiting}    return rows")
@@ -82,8 +84,8 @@ def test_no_worker_outlives_a_build(project, ending):
     while not os.path.exists("begun") and build.poll() is None:
         time.sleep(0.05)
     workers = workers_of(psutil.Process(build.pid))
-    build.kill() if ending == "kill" else project.write("go", "")
-    assert workers and build.wait(60) == (-9 if ending == "kill" else 0)
+    project.write("go", "") if ending == "success" else getattr(build, ending)()
+    assert workers and (build.wait(60) == 0) == (ending == "success")
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(workers, timeout=3)[1])
 
 

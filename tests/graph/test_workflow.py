@@ -43,6 +43,7 @@ def test_the_demo_builds_the_same_bytes_whatever_the_cores_folder_and_hash_seed(
             "counts",
             "vocabularies",
             "tokens",
+            "outlines",
             "shapes",
             "plans",
             "shards",
@@ -153,7 +154,7 @@ def test_a_second_build_waits_for_the_first(project):
     ]
     outputs = [build.communicate()[0] for build in builds]
     assert [build.returncode for build in builds] == [0, 0]
-    assert sorted(len(rules_run(output)) for output in outputs) == [0, 7]
+    assert sorted(len(rules_run(output)) for output in outputs) == [0, 8]
 
 
 def test_a_full_disk_leaves_the_last_dataset_and_a_running_loader_alone(project):
@@ -211,13 +212,3 @@ def test_another_workflow_can_train_on_a_dataset(project):
     assert "Nothing to be done" in project.snakemake(*arguments)
     project.write("data/intents/test.csv", "text,category\nA ticket?,tickets\n")
     assert rules_run(project.snakemake(*arguments))[-1] == "train"
-
-
-@pytest.mark.skipif(not os.environ.get("PREPAD_SLURM_TESTS"), reason="PREPAD_SLURM_TESTS is not set")
-def test_a_slurm_build_has_the_bytes_of_a_local_one(project):
-    project.build(project.write("train.txt", sentences(400_000)), batching={"max_frames": 16384})
-    expected = project.stored_bytes()
-    shutil.rmtree("results")
-    done = subprocess.run([REPOSITORY / "tests" / "with_slurm.sh", sys.executable], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("has been submitted with SLURM jobid") >= 5 and project.stored_bytes() == expected

@@ -18,6 +18,7 @@ UPLOADED = f"uploaded-{content_key(UPLOAD)}"
 
 def published(name):
     """A dataset's last folder. Until that is known, a checkpoint raises, and Snakemake asks again later."""
+    PREPAD.plan_once()
     if not PREPAD.is_planned(name):
         if (model := DATASETS[name].like) in DATASETS and not PREPAD.build.workspaces[name].graph.tasks:
             checkpoints.ready.get(dataset=model, key=published(model).name)

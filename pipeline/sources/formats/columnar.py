@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from pipeline.config import Read
 from pipeline.errors import InputError
+from pipeline.ragged import offsets_of
 from pipeline.sources.formats.streams import BLOCK_BYTES, RawFile
 from pipeline.sources.rows import Block, Rows, Wanted, missing_column, named, rows_from_records
 
-_MOST_ROWS = 8192  # in a batch of a Parquet file
+_FIRST_ROWS, _MOST_ROWS = 8, 8192  # in a batch of a Parquet file
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -66,13 +67,22 @@ def _columns(file: RawFile, schema: pa.Schema, wanted: Wanted) -> list[str]:
     return [name for name in schema.names if wanted.everything or name in wanted.roots]
 
 
-def _blocks(file: RawFile, batches: Iterable[pa.RecordBatch], schema: pa.Schema, wanted: Wanted) -> Iterator[Block]:
-    row, classes = 1, _class_names(schema)
+def _blocks(
+    file: RawFile, batches: Iterable[pa.RecordBatch], schema: pa.Schema, wanted: Wanted, row: int = 1
+) -> Iterator[Block]:
+    classes = _class_names(schema)
     for batch in batches:
         step = len(batch) * BLOCK_BYTES // (batch.nbytes + 1) + 1
         for some in (batch.slice(at, step) for at in range(0, len(batch), step)):
             yield Block(some.nbytes, partial(_parse, file, some, row, wanted, classes))
             row += len(some)
+
+
+def _sized_batches(table: Any, groups: list[int], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """Only reading tells how large rows are: a value that many of them repeat is stored once."""
+    for batch in table.iter_batches(_FIRST_ROWS, groups, columns, use_threads=False):
+        yield batch
+        table.reader.set_batch_size(min(len(batch) * BLOCK_BYTES // (batch.nbytes + 1) + 1, 4 * len(batch), _MOST_ROWS))
 
 
 def parquet_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]:
@@ -82,10 +92,11 @@ def parquet_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Block]
         with parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
             columns = _columns(file, table.schema_arrow, wanted)
             groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
-            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0) + 1
-            size = min(BLOCK_BYTES // row_bytes + 1, _MOST_ROWS)
-            batches = table.iter_batches(size, columns=columns, use_threads=False)
-            yield from _blocks(file, batches, table.schema_arrow, wanted)
+            sizes = [sum(g.column(at).total_compressed_size for at in range(g.num_columns)) for g in groups]
+            starts = offsets_of(np.array(sizes, np.int64))[:-1]
+            first, stop = starts.searchsorted([file.start, file.stop or 2**62]).tolist()
+            batches = _sized_batches(table, list(range(first, stop)), columns) if first < stop else ()
+            yield from _blocks(file, batches, table.schema_arrow, wanted, 1 + sum(g.num_rows for g in groups[:first]))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{file.name}: not a whole Parquet file ({error}).\nDownload or export it again.") from None
 

@@ -205,14 +205,16 @@ def _document_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Bloc
     path = read.records.split(".") if read.records else []
     hint = "" if path or cursor.peek() == "[" else "\nIf the records lie under one of these keys, set read.records."
     found: list[Found] = []
-    start = 0
+    start = expanded = 0
     while cursor.peek():
         for record in _records_by_column(cursor, path) if read.by_column else _records(cursor, path, wanted):
             found.append(record)
-            if cursor.position - start >= BLOCK_BYTES:
-                yield Block(cursor.position - start, partial(_parse, found, wanted, hint))
-                found, start = [], cursor.position
-    yield Block(cursor.position - start, partial(_parse, found, wanted, hint))
+            if path and isinstance(record[1], dict):  # Each record has its own copy of a text that it inherits.
+                expanded += sum(len(value) for value in record[1].values() if isinstance(value, str))
+            if (size := max(cursor.position - start, expanded)) >= BLOCK_BYTES:
+                yield Block(size, partial(_parse, found, wanted, hint))
+                found, start, expanded = [], cursor.position, 0
+    yield Block(max(cursor.position - start, expanded), partial(_parse, found, wanted, hint))
 
 
 def json_blocks(file: RawFile, read: Read, wanted: Wanted, *, named_lines: bool = False) -> Iterator[Block]:

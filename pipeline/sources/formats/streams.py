@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged, strings_of
@@ -85,7 +86,12 @@ def _raw_chunks(file: RawFile) -> Iterator[bytes]:
         if file.compression == "xz":
             yield from _xz_chunks(raw)
             return
-        stream, left = pa.input_stream(raw, compression=file.compression) if file.compression else raw, float("inf")
+        stream: Any = raw
+        if file.compression == "gzip":
+            stream = igzip.GzipFile(fileobj=raw)  # It is three times as fast as zlib.
+        elif file.compression:
+            stream = pa.input_stream(raw, compression=file.compression)
+        left = float("inf")
         if file.start or file.stop is not None:
             left = left if file.stop is None else _next_line_start(raw, file.stop)
             left -= raw.seek(_next_line_start(raw, file.start))
@@ -103,7 +109,7 @@ def _decoded_chunks(file: RawFile) -> Iterator[bytes]:
             yield from map(str.encode, codecs.iterdecode(_raw_chunks(file), file.encoding))
     except UnicodeError as error:
         raise InputError(f"{file.name}: {file.undecodable()} {error}.") from None
-    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, isal_zlib.error, pa.ArrowException) as error:  # type: ignore[misc]
         if not file.compression:
             raise InputError(f"{file.name}: {getattr(error, 'strerror', error)}.") from None
         if "too much memory" in str(error):
