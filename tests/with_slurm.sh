@@ -8,6 +8,7 @@ if [ "${1:-}" != --inside ]; then
   exec unshare --net --mount --pid --fork --mount-proc "$0" --inside "$@"
 fi
 python=$2
+unset OMP_NUM_THREADS # nproc would obey it.
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo
 
@@ -53,4 +54,4 @@ disturb() {
 
 # The daemons end with this shell, which is the first process of its PID namespace.
 "$python" -m pipeline.cli build --verbose --workflow-profile slurm --cores "$(nproc)" "${@:3}" --slurm-no-account \
-  --slurm-status-command squeue --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1
+  --slurm-status-command squeue --slurm-init-seconds-before-status-checks 5 --seconds-between-status-checks 1

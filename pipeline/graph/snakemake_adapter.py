@@ -15,7 +15,6 @@ class Invocation(NamedTuple):
     is_module: bool  # of another workflow
     is_dry: bool
     is_main: bool  # not the process of one job on a cluster
-    is_local: bool  # Its jobs run on this machine.
     cores: int
     config_files: list[str]
     overrides: dict[str, Any]  # from --config
@@ -26,11 +25,15 @@ def invocation_of(workflow: Any) -> Invocation:
         is_module=not workflow.modifier.is_main_snakefile(),
         is_dry=workflow.output_settings.dryrun,
         is_main=workflow.is_main_process,
-        is_local=workflow.local_exec,
         cores=workflow.resource_settings.cores or os.cpu_count() or 1,
         config_files=list(map(os.path.relpath, workflow.config_settings.configfiles)),
         overrides=dict(workflow.config_settings.config),
     )
+
+
+def runs_jobs_here(workflow: Any) -> bool:
+    """Or on a cluster. Snakemake knows that only once it has read the Snakefile."""
+    return bool(workflow.local_exec)
 
 
 def lift_rate_limit(workflow: Any) -> None:

@@ -16,7 +16,13 @@ import msgspec
 
 from pipeline.errors import PrepadError, printable
 from pipeline.files import write_atomically
-from pipeline.graph.snakemake_adapter import JobFailed, hide_tracebacks_of_failed_jobs, invocation_of, lift_rate_limit
+from pipeline.graph.snakemake_adapter import (
+    JobFailed,
+    hide_tracebacks_of_failed_jobs,
+    invocation_of,
+    lift_rate_limit,
+    runs_jobs_here,
+)
 from pipeline.graph.workers import Workers
 
 if TYPE_CHECKING:
@@ -39,7 +45,7 @@ class Workflow:
     def __init__(self, workflow: Any, module_config: dict[str, Any]) -> None:
         self._workflow, self._invocation = workflow, (invocation := invocation_of(workflow))
         self._request, self._running = json.loads(os.environ.get(REQUEST, "{}")), ExitStack()
-        self._workers = Workers(invocation.cores if invocation.is_main and invocation.is_local else 1)
+        self._workers = Workers(invocation.cores if invocation.is_main else 1)
         runs_jobs = invocation.is_main and not (invocation.is_dry or invocation.is_module)
         if runs_jobs:
             self._workers.keep_one_ready()
@@ -77,17 +83,12 @@ class Workflow:
             self._plan(list(self.build.config.datasets))
 
     def _plan(self, names: list[str]) -> None:
-        from pipeline.graph.jobs import job_path
         from pipeline.graph.planning import stages_of
 
         self.build.plan(names)
         if self._may_write:
             self.build.prepare(names)
         self._stages |= {name: stages_of(self.build.workspaces[name]) for name in names}
-        if self._may_write and not (self._invocation.is_local or self._invocation.is_dry):
-            for task in (task for name in names for task in self.build.pending[name]):
-                job = self._job_to_run(task.folder, self.threads(*self.job(task.folder)))
-                write_atomically(job_path(self.build.artifacts.results, task.folder), msgspec.json.encode(job))
 
     def is_planned(self, name: str) -> bool:
         return self.build.workspaces[name].graph.is_complete
@@ -129,6 +130,15 @@ class Workflow:
         """A job of a cluster keeps the number that it was submitted with."""
         return stage.threads(task, self._invocation.cores) if self._has_planned else self._read_job(task.folder).threads
 
+    def hand_over(self, stage: "Stage", task: "Task") -> str:
+        """Returns a job's folder. Snakemake asks before it submits the job to a cluster, so its file is written now."""
+        from pipeline.graph.jobs import Job, job_path
+
+        if self._may_write and not (self._invocation.is_dry or runs_jobs_here(self._workflow)):
+            job = Job.of(stage, task, self.threads(stage, task))
+            write_atomically(job_path(self.build.artifacts.results, task.folder), msgspec.json.encode(job))
+        return task.folder
+
     def run(self, folder: str, threads: int) -> None:
         self.attempt(lambda: self._workers.run(self._job_to_run(folder, threads)))
 
@@ -144,7 +154,7 @@ class Workflow:
 
         for _, task in self.build.pending_tasks():
             log_path(self.build.artifacts.results, task.folder).unlink(missing_ok=True)
-        if self._invocation.is_local:
+        if runs_jobs_here(self._workflow):
             lift_rate_limit(self._workflow)
         self._running.enter_context(self._progress())
         signal.signal(signal.SIGTERM, self._interrupt)  # Snakemake would wait for the jobs that are running.

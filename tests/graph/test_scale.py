@@ -108,7 +108,7 @@ def test_pools_change_no_example_and_no_count(project, monkeypatch, settings, po
         assert rows == list(range(len(rows)))
     if not settings:
         assert "token for token" in project.summary and "train.jsonl:900" in project.cli(
-            "show", "data", "--source", "train.jsonl:900"
+            "show", "data", "--at", "train.jsonl:900"
         )
         assert project.cli("plan", "data", "--json") and project.cli("report", "data")
 
@@ -238,7 +238,7 @@ def test_many_multilabel_classes_are_stored_as_lists(project, shard_format):
         "train": project.write("train.jsonl", rows),
         "test": project.write("test.jsonl", [rows[5], {"text": "a", "tags": None}]),
     }
-    fields = {"text": {"type": "text"}, "tags": {"type": "multilabel"}}
+    fields = {"text": {"type": "text"}, "tags": {"type": "multilabel", "optional": True}}
     project.build(
         fields=fields, splits=splits, shards={"format": shard_format}, batching={"batch_size": 64, "max_shapes": 1}
     )

@@ -20,7 +20,7 @@ for STAGE in [name for name in PREPAD.stages if name != "listings"]:
             mem_mb=about(STAGE, lambda stage, task: stage.mem_mb(task)),
             runtime=about(STAGE, lambda stage, task: stage.minutes(task)),
         params:
-            folder=about(STAGE, lambda stage, task: task.folder),
+            folder=about(STAGE, PREPAD.hand_over),
             label=about(STAGE, lambda stage, task: task.describe(stage.graph.name)),
         message:
             "{params.label}"
@@ -38,7 +38,7 @@ checkpoint listings:
         mem_mb=1000,
         runtime=about("listings", lambda stage, task: stage.minutes(task)),
     params:
-        folder=about("listings", lambda stage, task: task.folder),
+        folder=about("listings", PREPAD.hand_over),
         label=about("listings", lambda stage, task: task.describe(stage.graph.name)),
     message:
         "{params.label}"
