@@ -27,6 +27,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 AuthInfo=cred_expire=5
+SchedulerParameters=batch_sched_delay=0
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
@@ -54,4 +55,4 @@ disturb() {
 
 # The daemons end with this shell, which is the first process of its PID namespace.
 "$python" -m pipeline.cli build --verbose --workflow-profile slurm --cores "$(nproc)" "${@:3}" --slurm-no-account \
-  --slurm-status-command squeue --slurm-init-seconds-before-status-checks 5 --seconds-between-status-checks 1
+  --slurm-status-command squeue --slurm-init-seconds-before-status-checks 7 --seconds-between-status-checks 1

@@ -11,6 +11,7 @@ hide_tracebacks_of_failed_jobs()
 print("seen", json.dumps(invocation_of(workflow)._asdict()))
 onstart:
     assert workflow.scheduler.job_rate_limiter is not None, "the rate limiter has moved"
+    assert runs_jobs_here(workflow) is True
     lift_rate_limit(workflow)
 rule fail:
     run:
@@ -27,7 +28,7 @@ def run(project, *arguments, **options):
 
 def test_the_invocation_can_be_read(project):
     seen, _ = run(project, "-n", "--config", "results=a", "--configfile", project.write("c.yaml", "b: 2"), cores=3)
-    flags = {"is_module": False, "is_dry": True, "is_main": True, "is_local": True}
+    flags = {"is_module": False, "is_dry": True, "is_main": True}
     assert seen == flags | {"cores": 3, "config_files": ["c.yaml"], "overrides": {"results": "a"}}
 
 
