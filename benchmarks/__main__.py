@@ -6,14 +6,14 @@ import os
 import re
 import sys
 
-from benchmarks import builds, fine_tuning, loading, own_costs, page, training
+from benchmarks import builds, fine_tuning, loading, own_costs, page, scale, training
 from benchmarks.processes import REPOSITORY
 
 
 def main(pattern=""):
     os.environ["HF_DATASETS_OFFLINE"] = "1"  # Otherwise it reports each load to the hub, and waits for that.
     compileall.compile_dir(REPOSITORY / "pipeline", quiet=1)  # as installing a wheel does
-    for module in (builds, loading, training, fine_tuning, own_costs):
+    for module in (builds, loading, training, fine_tuning, own_costs, scale):
         for name, measure in module.measurements().items():
             if re.search(pattern, name):
                 result = measure()

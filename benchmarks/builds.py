@@ -133,6 +133,8 @@ def cases():
         "rows of 100,000 words, GPT-2": (lambda: text_dataset(inputs.rows_of(100_000), **whole), plain),
         "CSV, GPT-2": (lambda: text_dataset(inputs.prose_csv()), plain),
         "gzip, GPT-2": (lambda: text_dataset(inputs.prose_gzip()), plain),
+        "Llama 3, 1 GB of CSV": (lambda: text_dataset(inputs.generated_csv(1000), "Llama 3"), fastest[:1]),
+        "Llama 3, 1 GB in gzip": (lambda: text_dataset(inputs.generated_gzip(1000), "Llama 3"), fastest[:1]),
         "1,000 rows, GPT-2": (lambda: text_dataset(inputs.small()), plain),
         "tagging, BERT": (
             lambda: text_dataset(inputs.shaped("tagging"), "BERT", {"column": "words"}, tags),

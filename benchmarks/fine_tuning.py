@@ -2,6 +2,7 @@
 
 import csv
 import time
+from functools import partial
 from statistics import median
 from timeit import repeat
 
@@ -18,14 +19,14 @@ MODEL, BATCH_SIZE = "sentence-transformers/all-MiniLM-L6-v2", 32
 SPLITS = "train", "test"
 
 
-def banking77(max_frames, splits=SPLITS, folder="prepad"):
+def banking77(max_frames, splits=SPLITS):
     fields = {
         "text": {"type": "text", "tokenizer": {"kind": "pretrained", "name": MODEL}},
         "label": {"type": "label", "column": "category"},
     }
     splits = {split: inputs.corpus(f"banking77/{split}.csv") for split in splits}
     dataset = {"splits": splits, "fields": fields, "batching": {"max_frames": max_frames}}
-    return build({"datasets": {"data": dataset}, "results": fresh(folder)}, quiet=True)["data"]
+    return build({"datasets": {"data": dataset}, "results": fresh("prepad")}, quiet=True)["data"]
 
 
 def tokenized(tokenizer, classes):
@@ -53,26 +54,19 @@ def fine_tune(kind, train, test, tokenizer=None, **options):
     return {"steps": steps, "s": seconds, "accuracy": float((logits.argmax(1) == labels).mean())}
 
 
-def accumulating(batches):
-    """With as many steps again, each of several batches of different lengths."""
-    folder = banking77({2: 270, 4: 142}[batches], SPLITS, "quarter")
-    shards = [ShardDataset(folder, split) for split in SPLITS]
-    return fine_tune(ShardTrainer, *shards, gradient_accumulation_steps=batches)
-
-
 def trainers():
     folder, tokenizer = banking77(528), AutoTokenizer.from_pretrained(MODEL)  # as many steps as batches of 32 take
     ours = [ShardDataset(folder, split) for split in SPLITS]
     theirs = tokenized(tokenizer, ours[0].manifest.fields["label"].classes).values()
     runs = {
         "ShardTrainer": fine_tune(ShardTrainer, *ours),
-        **{f"ShardTrainer, {batches} batches a step": accumulating(batches) for batches in (2, 4)},
+        "ShardTrainer(mix_lengths=False)": fine_tune(partial(ShardTrainer, mix_lengths=False), *ours),
         "Trainer": fine_tune(Trainer, *theirs, tokenizer),
         "Trainer, grouped by length": fine_tune(Trainer, *theirs, tokenizer, train_sampling_strategy="group_by_length"),
     }
     seconds = {name: run["s"] for name, run in runs.items()}
     peers = {name: own for name, own in seconds.items() if name.startswith("Trainer")}
-    return {"unit": "s", "prepad": seconds["ShardTrainer, 4 batches a step"], "peers": peers, "runs": runs}
+    return {"unit": "s", "prepad": seconds["ShardTrainer"], "peers": peers, "runs": runs}
 
 
 @torch.inference_mode()

@@ -11,7 +11,7 @@ import shutil
 import sysconfig
 from collections import Counter
 from functools import cache, wraps
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +142,32 @@ def parquet_documents(path, megabytes):
 def rows_of(path, count):
     words = " ".join(paragraphs()[: 150_000 if count < 10 else None]).split()
     write_records(path, ({"text": " ".join(words[at : at + count])} for at in range(0, len(words), count)))
+
+
+@made_once("lines-{}.txt")
+def short_lines(path, millions):
+    """One to four words a line."""
+    words, rng = " ".join(paragraphs()).split(), np.random.default_rng(0)
+    ends = np.cumsum(rng.integers(1, 5, 10**6)).tolist()
+    with open(path, "wb") as file:
+        blocks = [
+            "".join(" ".join(words[first + a : first + b]) + "\n" for a, b in pairwise([0, *ends])).encode()
+            for first in range(0, 5 * ends[-1], ends[-1])
+        ]
+        file.writelines(islice(cycle(blocks), millions))
+
+
+@made_once("generated-{}.csv")
+def generated_csv(path, megabytes):
+    with open(generated(megabytes), "rb") as lines, open(path, "w", newline="", encoding="utf-8") as file:
+        (writer := csv.writer(file)).writerow(("id", "text"))
+        writer.writerows(enumerate(json.loads(line)["text"] for line in lines))
+
+
+@made_once("generated-{}.jsonl.gz")
+def generated_gzip(path, megabytes):
+    with open(generated(megabytes), "rb") as plain, gzip.open(path, "wb", 1) as packed:
+        shutil.copyfileobj(plain, packed)
 
 
 @made_once("prose.csv")

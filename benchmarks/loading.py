@@ -33,6 +33,11 @@ def prose_dataset(lazy="none", shard_format="arrow"):
     return cold_build(builds.text_dataset(inputs.prose(), **settings), f"load-{lazy}-{shard_format}")[1]
 
 
+def packed_dataset():
+    batching = {"pack": {"length": 2048}, "max_frames": 16384}
+    return cold_build(builds.text_dataset(inputs.prose(), batching=batching), "load-packed")[1]
+
+
 @cache
 def peer_rates():
     """Both get the tokens that prepad stored, in batches of 16,384, at the better of no workers and two."""
@@ -105,5 +110,6 @@ def measurements():
         "load: pt": lambda: text(prose_dataset(shard_format="pt")),
         "load: regroup": lambda: text(prose_dataset(), regroup=True),
         "load: lazy process": lambda: text(prose_dataset("process")),
+        "load: packed": lambda: text(packed_dataset()),
         "load: speech": speech,
     }

@@ -1,11 +1,9 @@
-"""What has no peer: rebuilds, strategies, commands, the planner, and scale."""
+"""What has no peer: rebuilds, strategies, commands and the planner."""
 
-import os
 import shutil
 import sys
 import time
 from itertools import product
-from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -13,12 +11,11 @@ import torch
 
 from benchmarks import inputs
 from benchmarks.builds import text_dataset
-from benchmarks.processes import cold_build, fresh, peak_memory, snakemake, timed
+from benchmarks.processes import PREPAD, cold_build, fresh, snakemake, timed
 from pipeline import CacheStrategy, LazyStrategy, ShardLoader, plan_batches
 from pipeline.batching.packing import best_fit
 from pipeline.graph.housekeeping import disk_size
 
-PREPAD = [sys.executable, "-m", "pipeline.cli"]
 SIZES = {"small": inputs.small, "prose": inputs.prose}
 
 
@@ -107,42 +104,6 @@ def many_files():
     return {name: median(cold_build(text_dataset(path))[0] for _ in range(3)) for name, path in paths.items()}
 
 
-def _memory_cap(megabytes):
-    """A command prefix that counts the page cache too. It needs root and cgroups."""
-    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    parent, limit = (
-        ("memory" + own["memory"], "memory.limit_in_bytes") if "memory" in own else (own[""][1:], "memory.max")
-    )
-    group = Path("/sys/fs/cgroup", parent, "prepad-benchmark")  # inside this process's own, whose limits still hold
-    group.mkdir(exist_ok=True)
-    (group / limit).write_text(str(megabytes * 10**6))
-    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"], group
-
-
-def scale(megabytes, model, cap=None):
-    """The input is first dropped from the page cache, so that it counts against the cap."""
-    path = inputs.generated(megabytes)
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    prefix, group = _memory_cap(cap) if cap else ((), None)
-    settings = text_dataset(path, model, {"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
-    settings["fields"]["text"]["tokenizer"] |= {"vocab_size": 50_000} if model == "word" else {}
-    seconds, dataset = cold_build(settings, prefix=prefix)
-    if group:
-        group.rmdir()
-    split = ShardLoader(dataset).manifest.splits["train"]
-    result = {
-        "s": seconds,
-        "rows": split.rows_kept,
-        "tokens": split.statistics["text"].tokens,
-        "peak_mb": peak_memory(dataset),
-    }
-    result["verify s"] = timed([*PREPAD, "verify", dataset], dataset)
-    shutil.rmtree(dataset.parent)
-    return result
-
-
 def measurements():
     by_size = {
         f"cost: {each.__name__}, {size}": lambda each=each, size=size: each(size)
@@ -152,10 +113,5 @@ def measurements():
     return by_size | {
         "cost: rebuilds": rebuilds,
         "cost: planner": planner,
-        "scale: many files": many_files,
-        "scale: 0.5 GB": lambda: scale(500, "GPT-2"),
-        "scale: 5 GB": lambda: scale(5000, "GPT-2"),
-        "scale: 5 GB under a 3 GB cap": lambda: scale(5000, "GPT-2", 3000),
-        "scale: 5 GB, word, under a 3 GB cap": lambda: scale(5000, "word", 3000),
-        "scale: 5 GB, char, under a 3 GB cap": lambda: scale(5000, "char", 3000),
+        "cost: many files": many_files,
     }

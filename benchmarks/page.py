@@ -120,7 +120,7 @@ def tables(results):
         ),
         "rebuilds": table(
             ["run", "s"],
-            [*results["cost: rebuilds"].items(), *((f"cold, {k}", v) for k, v in results["scale: many files"].items())],
+            [*results["cost: rebuilds"].items(), *((f"cold, {k}", v) for k, v in results["cost: many files"].items())],
         ),
         "commands": table(
             ["prepad ...", "1,000 rows, s", "prose, s"],

@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.inputs import WORK
 
 REPOSITORY = Path(__file__).parents[1]
+PREPAD = [sys.executable, "-m", "pipeline.cli"]
 
 
 def timed(command, folder, **options):

@@ -19,7 +19,5 @@ folder, name = sys.argv[1:]
 train, test = ShardDataset(folder, "train"), ShardDataset(folder, "test")
 classes = train.manifest.fields["label"].classes
 model = AutoModelForSequenceClassification.from_pretrained(name, id2label=dict(enumerate(classes)))
-arguments = TrainingArguments(
-    "classifier", gradient_accumulation_steps=4, eval_strategy="epoch", logging_strategy="epoch"
-)
+arguments = TrainingArguments("classifier", eval_strategy="epoch", logging_strategy="epoch")
 ShardTrainer(model, arguments, train_dataset=train, eval_dataset=test, compute_metrics=accuracy).train()

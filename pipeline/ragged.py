@@ -10,13 +10,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _PIECE_BYTES = 1 << 17
+_MANY_SPANS = 16
+_INTEGERS = [(t, np.iinfo(t).min, np.iinfo(t).max) for t in ("uint8", "int8", "uint16", "int16", "int32", "int64")]
 _SHORT_SPAN_ITEMS, _LONG_SPAN_BYTES = 3, 2048  # on average
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def lengths_of(offsets: np.ndarray) -> np.ndarray:
+    """The inverse of `offsets_of`. On the few hundred rows of one batch, `np.diff` takes five times as long."""
+    return offsets[1:] - offsets[:-1]
 
 
 def positions_within(lengths: np.ndarray) -> np.ndarray:
@@ -29,12 +36,11 @@ def run_offsets(keys: np.ndarray) -> np.ndarray:
     """Where each run of equal keys starts, and where the last one ends."""
     if not len(keys):
         return np.zeros(1, np.int64)
-    return np.concatenate([[0], np.flatnonzero(keys[1:] != keys[:-1]) + 1, [len(keys)]])
+    return np.concatenate([[0], (keys[1:] != keys[:-1]).nonzero()[0] + 1, [len(keys)]])
 
 
 def narrowest_integer(low: int, high: int) -> str:
-    candidates = ("uint8", "int8", "uint16", "int16", "int32", "int64")
-    return next(name for name in candidates if np.iinfo(name).min <= low and high <= np.iinfo(name).max)
+    return next(name for name, least, most in _INTEGERS if least <= low and high <= most)
 
 
 def narrowed(integers: np.ndarray) -> np.ndarray:
@@ -90,22 +96,26 @@ def copy_spans(
     Sorted batches hold few lengths, and the spans of one length are items of one size, which NumPy copies together.
     """
 
-    def items(values: np.ndarray, length: int, step: int) -> np.ndarray:
-        count = (len(values) - length) // step + 1
-        return np.ndarray(count, f"V{length * values.itemsize}", values, strides=(step * values.itemsize,))
-
-    source, order = np.ascontiguousarray(source), np.argsort(narrowed(lengths), kind="stable")
+    source, order = np.ascontiguousarray(source), narrowed(lengths).argsort(kind="stable")
     starts, lengths, places = starts[order], lengths[order], places[order]
     runs = run_offsets(lengths)
-    is_alone = np.repeat(np.diff(runs) < 16, np.diff(runs))
-    for start, length, place in zip(*(each[is_alone].tolist() for each in (starts, lengths, places)), strict=True):
-        target[place : place + length] = source[start : start + length]
+    counts = lengths_of(runs)
+    if counts.min(initial=_MANY_SPANS) < _MANY_SPANS:
+        is_alone = (counts < _MANY_SPANS).repeat(counts)
+        for start, length, place in zip(*(each[is_alone].tolist() for each in (starts, lengths, places)), strict=True):
+            target[place : place + length] = source[start : start + length]
     for first, stop in pairwise(runs.tolist()):
-        if stop - first >= 16 and (length := int(lengths[first])):
+        if stop - first >= _MANY_SPANS and (length := int(lengths[first])):
             step = _PIECE_BYTES // (length * source.itemsize) + 1
             for some in (slice(at, min(at + step, stop)) for at in range(first, stop, step)):
-                taken = items(source, length, 1)[starts[some]].view(source.dtype).astype(target.dtype, copy=False)
-                items(target, length, 1)[places[some]] = items(taken, length, length)
+                taken = spans_of(source, length)[starts[some]].view(source.dtype).astype(target.dtype, copy=False)
+                spans_of(target, length)[places[some]] = spans_of(taken, length, length)
+
+
+def spans_of(values: np.ndarray, length: int, step: int = 1) -> np.ndarray:
+    """A view in which item i is `values[i * step :][:length]`, as one value that NumPy copies at once."""
+    count = (values.size - length) // step + 1
+    return np.ndarray(count, f"V{length * values.itemsize}", values, strides=(step * values.itemsize,))
 
 
 @cache
@@ -168,7 +178,7 @@ class Ragged:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return lengths_of(self.offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -104,6 +104,7 @@ def show(
     from pipeline.inspection.finding import batches_with_row, rows_from
     from pipeline.inspection.source_lines import source_line
     from pipeline.loading.steps import Steps
+    from pipeline.storage.derived_keys import DerivedKeys
 
     if sum(choice is not None for choice in (batch, row, at, step)) > 1:
         raise click.UsageError("Give one of --batch, --row, --at and --step.")
@@ -131,8 +132,10 @@ def show(
             )
         chosen = [steps.alone(number) if step is None else steps.step(table, number, epoch, rank)]
     shown: list[dict[str, Any]] = []
+    derived = DerivedKeys(stored.split.layout)
     for each in chosen:
-        arrays = steps.arrays(each)
+        arrays = derived.complete(stored.batch(each.batch, each.slots))
+        arrays = derived.as_filler(arrays) if each.is_filler else arrays
         examples = list(islice(Decoder(stored).examples(arrays, rows), limit or None))
         for example in examples if rows is not None else ():
             example["source"] = source_line(folder, stored.manifest, example["file"], example["line"])

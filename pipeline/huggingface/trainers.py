@@ -8,6 +8,7 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, ge
 from pipeline.errors import ConfigError, DatasetError
 from pipeline.huggingface.evaluation import Evaluation, label_count, with_values_only, without_filler_rows
 from pipeline.huggingface.preferences import preference_inputs
+from pipeline.huggingface.steps import shares_of, steps_to_pool
 from pipeline.loading.batch import Batch
 from pipeline.loading.dataset import ShardDataset
 
@@ -48,12 +50,21 @@ class ShardTrainerMixin(_Base):
     """Lets a subclass of `Trainer` take `ShardDataset`s: `class MyTrainer(ShardTrainerMixin, SFTTrainer)`."""
 
     def __init__(
-        self, *arguments: Any, input_field: str | None = None, labels_field: str | None = None, **options: Any
+        self,
+        *arguments: Any,
+        input_field: str | None = None,
+        labels_field: str | None = None,
+        mix_lengths: bool = True,
+        **options: Any,
     ) -> None:
-        """The two fields are needed only where `batch.arguments_for` cannot tell them."""
+        """The two fields are needed only where `batch.arguments_for` cannot tell them.
+
+        Without `mix_lengths`, steps are made of whole batches even if those are few.
+        """
         self._fields: dict[str, Any] = {"input_field": input_field, "labels_field": labels_field}
         self._training: ShardDataset | None = None
-        self._divisors: dict[int, torch.Tensor] = {}
+        self._mix_lengths = mix_lengths
+        self._passes: dict[int, list[tuple[dict[str, Any], torch.Tensor]]] = {}  # inputs and their loss's divisor
         given = inspect.signature(super().__init__).bind(*arguments, **options)
         shards = {name: value for name, value in given.arguments.items() if _holds_shards(value)}
         if any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
@@ -93,7 +104,10 @@ class ShardTrainerMixin(_Base):
     def _training_shards(self) -> ShardDataset:
         args, dataset = self.args, self.train_dataset
         seed = dataset.settings()["seed"] or (args.seed if args.data_seed is None else args.data_seed)
-        return self._for_this_rank(dataset, seed=seed, accumulate=args.gradient_accumulation_steps)
+        shards = self._for_this_rank(dataset, seed=seed, accumulate=args.gradient_accumulation_steps)
+        # DeepSpeed counts the backward passes of a step itself.
+        pooled = steps_to_pool(shards) if self._mix_lengths and not args.deepspeed else 1
+        return self._for_this_rank(shards, accumulate=shards.accumulate * pooled) if pooled > 1 else shards
 
     def get_train_dataloader(self) -> Any:
         self._training = self._training_shards() if isinstance(self.train_dataset, ShardDataset) else None
@@ -115,30 +129,52 @@ class ShardTrainerMixin(_Base):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
         if (shards := self._training) is None:
             return tuple(super().get_batch_samples(epoch_iterator, num_batches, device))
-        epoch, samples, counts = self.state.global_step // shards.steps_an_epoch, [], []
-        for _, index in zip(range(num_batches), epoch_iterator, strict=False):
-            batch = shards.batch_at(epoch, int(index), blank_filler=self._divides_its_own_loss)
+        accumulate, indices = self.args.gradient_accumulation_steps, list(map(int, islice(epoch_iterator, num_batches)))
+        epoch, step = divmod(self.state.global_step, -(-shards.batches_a_rank // accumulate))
+        if shards.accumulate > accumulate:
+            batches = list(shares_of(shards, accumulate, epoch, step))
+        else:
+            batches = [shards.batch_at(epoch, index, blank_filler=self._divides_its_own_loss) for index in indices]
+        passes, counts = [], []
+        for batch in batches:
             inputs = self.model_inputs(batch)
             if "labels" in inputs and inputs["labels"].is_floating_point() and not batch.is_filler:
                 inputs = without_filler_rows(inputs, batch.example_weights > 0)  # Such a loss knows no -100.
             counts.append(label_count(inputs, batch, getattr(self.model, "config", None)))
-            samples.append(with_values_only(inputs))
+            passes.append(with_values_only(inputs))
         total = self.accelerator.reduce(torch.stack(counts).sum(), "sum").clamp(min=1)
         # Each batch's mean loss counts by its share of the step's labels. DDP then divides by the number of ranks.
-        divisors = (total / (count * self.args.world_size) for count in counts)
-        self._divisors = dict(zip(map(id, samples), divisors, strict=True))
+        weighted = list(zip(passes, (total / (count * self.args.world_size) for count in counts), strict=True))
+        groups = [weighted[at :: len(indices)] for at in range(len(indices))]
+        samples = [self._for_counting([inputs for inputs, _ in group]) for group in groups]
+        self._passes = dict(zip(map(id, samples), groups, strict=True))
         return samples, total if self._divides_its_own_loss else None
 
+    def _for_counting(self, passes: list[dict[str, Any]]) -> dict[str, Any]:
+        """The loop counts the tokens of what it takes for one batch."""
+        if len(passes) == 1:
+            return passes[0]
+        keys = {self.model.main_input_name, "attention_mask"}.intersection(*passes)
+        return {key: torch.cat([inputs[key].flatten() for inputs in passes]) for key in keys}
+
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if (divisor := self._divisors.pop(id(inputs), None)) is None or self._divides_its_own_loss:
+        if (passes := self._passes.pop(id(inputs), None)) is None:
             return super().training_step(model, inputs, *arguments, **options)
-        with _replaced(self, current_gradient_accumulation_steps=divisor):
-            loss = super().training_step(model, inputs, *arguments, **options)
-        return loss.masked_fill(divisor.isinf(), 0)  # The mean over no labels is NaN.
+        total = torch.zeros((), device=self.args.device)
+        for own, divisor in passes:
+            if self._divides_its_own_loss:
+                total += super().training_step(model, own, *arguments, **options)
+                continue
+            with _replaced(self, current_gradient_accumulation_steps=divisor):
+                loss = super().training_step(model, own, *arguments, **options)
+            total += loss.masked_fill(divisor.isinf(), 0)  # The mean over no labels is NaN.
+        return total
 
     def _order(self) -> dict[str, Any]:
         shards = self._training_shards() if self._training is None else self._training
-        return shards.settings() | {"processes": shards.world_size, "gradient_accumulation_steps": shards.accumulate}
+        accumulate = self.args.gradient_accumulation_steps
+        steps = {"gradient_accumulation_steps": accumulate, "mix_lengths": shards.accumulate > accumulate}
+        return shards.settings() | {"processes": shards.world_size} | steps
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         super()._save_checkpoint(model, trial)

@@ -88,6 +88,15 @@ class Batch:
             self, _tensors={key: change(own) if isinstance(own, Tensor) else own for key, own in self.items()}
         )
 
+    def take(self, rows: Tensor) -> "Batch":
+        """Some rows of a batch that is neither packed nor time-major."""
+        height, numbers = len(self.example_weights), rows.tolist()
+        taken = dict(self._tensors)
+        for key, own in taken.items():
+            if isinstance(own, list | Tensor) and getattr(own, "ndim", None) != 0 and len(own) == height:
+                taken[key] = own[rows] if isinstance(own, Tensor) else [own[row] for row in numbers]
+        return replace(self, _tensors=taken, _examples=len(rows))
+
     def to(self, *arguments: Any, **options: Any) -> "Batch":
         """As `Tensor.to`, but a dtype applies to floats alone, as in `Module.to`."""
         dtype = options.pop("dtype", next((each for each in arguments if isinstance(each, torch.dtype)), None))

@@ -16,6 +16,7 @@ from pipeline.loading.naming import Naming
 from pipeline.loading.order import NO_BATCH
 from pipeline.loading.steps import Step, Steps
 from pipeline.loading.transfer import transfer_to
+from pipeline.storage.derived_keys import DerivedKeys
 from pipeline.storage.layout import Layout
 from pipeline.storage.manifest import Manifest
 
@@ -50,6 +51,7 @@ class Delivery:
         self._steps, self._transform, stored = steps, transform, steps.stored
         self._packaging = Packaging(stored.split.layout, stored.manifest, device, time_major=time_major)
         self._transfer = self._packaging.transfer
+        self._derived_keys = DerivedKeys(stored.split.layout, "int64" if device.type == "cpu" else "int32")
         self._fetches = isinstance(stored.folder, RemoteFolder) and not preload
         self._resident: list[Any] = []
         if preload and self._transfer.lookahead and not steps.regroup:
@@ -60,7 +62,10 @@ class Delivery:
     def _send(self, step: Step) -> tuple[Step, Any]:
         if self._resident and not step.is_filler and step.slots is None:
             return step, self._resident[step.batch]
-        arrays, stored, strings = self._steps.arrays(step), self._steps.stored, {}
+        stored, strings = self._steps.stored, {}
+        arrays = self._derived_keys.complete(stored.batch(step.batch, step.slots))
+        if step.is_filler:
+            arrays = self._derived_keys.as_filler(arrays)
         if (layout := stored.split.layout).strings:
             strings = stored.strings(arrays["row"][arrays["segment_lengths"] > 0] if layout.packed else arrays["row"])
         return step, (self._transfer.send(arrays), strings)

@@ -90,6 +90,10 @@ class SplitReader:
         return self._follow_group()[1]
 
     @property
+    def time_major(self) -> bool:
+        return bool(self._options["time_major"])
+
+    @property
     def accumulate(self) -> int:
         return self._steps.accumulate
 
@@ -172,7 +176,7 @@ class SplitReader:
             self._encoders[key] = RecordEncoder(self._stored, types or {})
         layout, arrays, strings, supervised = self._encoders[key].encode(records, hook)
         packaging, count = (
-            Packaging(layout, self.manifest, self.device, time_major=bool(self._options["time_major"])),
+            Packaging(layout, self.manifest, self.device, time_major=self.time_major),
             len(arrays["row"]),
         )
         step = Step(0, None, False, count, StepTotals(count, supervised))

@@ -1,4 +1,4 @@
-"""The content of each step of each epoch for one rank, still as NumPy arrays."""
+"""The content of each step of each epoch for one rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +11,6 @@ from pipeline.errors import ConfigError
 from pipeline.loading import order
 from pipeline.loading.regroup import Regrouping
 from pipeline.loading.stored_split import StoredSplit
-from pipeline.storage.derived_keys import DerivedKeys
-from pipeline.storage.shard import Arrays
 
 _ATTENTION_SPAN = 2048  # About the length at which a Transformer's attention costs as much as the rest of it.
 
@@ -71,10 +69,6 @@ class Steps:
         return self
 
     @cached_property
-    def _derived_keys(self) -> DerivedKeys:
-        return DerivedKeys(self.stored.split.layout)
-
-    @cached_property
     def _areas(self) -> np.ndarray:
         """[sequence fields, batches]: the padded size of one row."""
         index, layout = self.stored.plan.index, self.stored.split.layout
@@ -102,7 +96,7 @@ class Steps:
         if number not in self._regroupings:
             self._regroupings[number] = Regrouping(pool, self.stored.split.layout)
         slots = self._regroupings[number].slots(own, self.seed, epoch)
-        return pool.weights[slots].sum(0, np.int64).tolist(), slots
+        return np.ascontiguousarray(pool.weights.take(slots, 0).T).sum(1, np.int64).tolist(), slots
 
     def step(self, table: np.ndarray, index: int, epoch: int, rank: int) -> Step:
         """One rank's part in one row of a table."""
@@ -126,10 +120,6 @@ class Steps:
         """A stored batch outside any epoch."""
         totals = StepTotals(*self.stored.plan.index.totals[batch].tolist())
         return Step(batch, None, False, totals.examples, totals)
-
-    def arrays(self, step: Step) -> Arrays:
-        arrays = self._derived_keys.complete(self.stored.batch(step.batch, step.slots))
-        return self._derived_keys.as_filler(arrays) if step.is_filler else arrays
 
     def largest(self) -> list[int]:
         """The batches that lead by any measure that memory may follow."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pipeline.config import LazyStrategy
 from pipeline.config.model import is_training
 from pipeline.errors import DatasetError, suggestion
 from pipeline.loading.folders import LocalFolder, writing_to
-from pipeline.ragged import Ragged, offsets_of, strings_of
+from pipeline.ragged import Ragged, offsets_of, spans_of, strings_of
 from pipeline.storage.artifacts import Artifacts
 from pipeline.storage.assembly import Assembler
 from pipeline.storage.manifest import Manifest, Rejected
@@ -140,16 +141,14 @@ class StoredSplit:
         shards = self.shard_of[batches]
         # Filler rows stay as they are.
         result = {key: array.copy() if len(array) > len(slots) else np.empty_like(array) for key, array in own.items()}
-        for shard in range(shards[0], shards[-1] + 1):  # `slots` ascend.
-            some = slice(*shards.searchsorted([shard, shard + 1]))
-            within = batches[some] - self.shard_starts[shard]
-            for key, column in self.shard(shard).items() if len(within) else ():
-                target = result[key].reshape(len(result[key]), -1)
-                size, step = target.shape[1], target.itemsize
-                windows = np.ndarray(
-                    (len(column.values) - size + 1, size), target.dtype, column.values, strides=(step, step)
-                )
-                target[some] = windows[column.offsets[within] + rows[some] * size]
+        first, last = int(shards[0]), int(shards[-1])  # `slots` ascend.
+        borders = shards.searchsorted(range(first, last + 2)).tolist() if first < last else (0, len(slots))
+        for shard, (start, stop) in enumerate(pairwise(borders), first):
+            within, places = batches[start:stop] - self.shard_starts[shard], rows[start:stop]
+            for key, column in self.shard(shard).items() if start < stop else ():
+                if size := result[key][0].size:
+                    taken = spans_of(column.values, size)[column.offsets.take(within) + places * size]
+                    spans_of(result[key], size, size)[start:stop] = taken
         return result
 
     @property

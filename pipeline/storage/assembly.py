@@ -36,7 +36,11 @@ class Assembler:
         is_real = None if len(members) == heights.sum() else positions_within(heights) < np.repeat(filled, heights)
         shard: Shard = {}
         for spec, all_shapes in zip(self._layout.arrays, self._shapes, strict=True):
-            rows, shapes = self._gather(spec, members), all_shapes[start:stop]
+            shapes = all_shapes[start:stop]
+            if spec.key == "row" and not self._layout.packed and is_real is None:  # There is nothing to pad.
+                shard[spec.key] = Column(members.astype(spec.dtype), shapes)
+                continue
+            rows = self._gather(spec, members)
             if is_real is not None:
                 rows = rows._replace(groups=rows.groups[offsets_of(is_real)])
             _pad(self._layout, spec, rows, shapes, shard, self._length_type)

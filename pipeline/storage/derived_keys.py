@@ -1,8 +1,10 @@
 """What is derived from a stored batch instead of being stored: masks, labels and the bookkeeping of packed rows."""
 
+from functools import lru_cache
+
 import numpy as np
 
-from pipeline.ragged import offsets_of, positions_within
+from pipeline.ragged import offsets_of
 from pipeline.storage.layout import IGNORED, ArraySpec, Layout, Targets
 from pipeline.storage.padding import mask_of
 from pipeline.storage.shard import Arrays
@@ -11,7 +13,9 @@ from pipeline.storage.shard import Arrays
 class DerivedKeys:
     """Completes stored batches of one layout."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, integers: str = "int32") -> None:
+        """`integers` is the type of the derived ones: narrow if they are to cross a bus, and otherwise as served."""
+        self._integers = integers
         self._packed, sequences = layout.packed, {spec.field: spec for spec in layout.sequences}
         self._masked = [(spec.key, spec.mask, spec.lengths, len(spec.axes), spec.left) for spec in layout.sequences]
         self._scaled = [(s, np.array(s.scale, "f4"), np.array(s.shift or 0, "f4")) for s in layout.sequences if s.scale]
@@ -23,18 +27,20 @@ class DerivedKeys:
         self._fillers = {output.key: output.filler for output in layout.outputs if output.filler is not None}
 
     def complete(self, batch: Arrays) -> Arrays:
-        """Add the derived keys, in place. Integers stay narrow."""
+        """Add the derived keys, in place."""
         for key, mask, lengths, axis, left in self._masked:
             batch[str(mask)] = mask_of(batch[str(lengths)], batch[key].shape[axis], left=left)
         for targets, spec in self._targets:
             ids, is_data = batch[spec.key], batch[str(spec.mask)]
             if self._packed:
-                batch |= _segments(batch["segment_lengths"], is_data)
-            if targets.kind == "causal":
-                batch[f"{targets.prefix}labels"] = _causal_labels(ids, is_data, batch, targets, self._packed)
+                batch |= _packed_keys(ids, is_data, batch["segment_lengths"], spec.left, self._integers)
+            elif targets.kind == "causal":
+                batch[f"{targets.prefix}labels"] = _causal_labels(ids, is_data, self._integers)
             else:
-                derived = _teacher_forcing(ids, is_data, spec, targets)
+                derived = _teacher_forcing(ids, is_data, spec, targets, self._integers)
                 batch |= {targets.prefix + key: array for key, array in derived.items()}
+            if targets.supervised:
+                np.putmask(batch[f"{targets.prefix}labels"], batch[targets.supervised] == 0, IGNORED)
         for spec, scale, shift in self._scaled:
             values = batch[spec.key] * scale
             if spec.shift or spec.pad:
@@ -57,23 +63,20 @@ class DerivedKeys:
         return batch | {key: np.full(batch[key].shape, value, np.int32) for key, value in self._fillers.items()}
 
 
-def _labels(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.where(counts, ids, np.int32(IGNORED))
+def _labels(ids: np.ndarray, counts: np.ndarray, dtype: str) -> np.ndarray:
+    labels = ids.astype(dtype)
+    np.putmask(labels, ~counts, IGNORED)
+    return labels
 
 
-def _causal_labels(ids: np.ndarray, is_data: np.ndarray, batch: Arrays, targets: Targets, packed: bool) -> np.ndarray:
+def _causal_labels(ids: np.ndarray, is_data: np.ndarray, dtype: str) -> np.ndarray:
     """Unshifted, as Hugging Face models take them. Nothing predicts a sequence's first token."""
-    if packed:
-        counts = batch["position_ids"] > 0
-    else:
-        counts = np.zeros_like(is_data)
-        np.logical_and(is_data[:, 1:], is_data[:, :-1], out=counts[:, 1:])
-    if targets.supervised:
-        counts &= batch[targets.supervised].view(bool)
-    return _labels(ids, counts)
+    counts = np.zeros_like(is_data)
+    np.logical_and(is_data[:, 1:], is_data[:, :-1], out=counts[:, 1:])
+    return _labels(ids, counts, dtype)
 
 
-def _teacher_forcing(ids: np.ndarray, is_data: np.ndarray, spec: ArraySpec, targets: Targets) -> Arrays:
+def _teacher_forcing(ids: np.ndarray, is_data: np.ndarray, spec: ArraySpec, targets: Targets, dtype: str) -> Arrays:
     previous, follows_data = ids[:, :-1].astype(np.int32), is_data[:, :-1]
     if targets.start_id is None:
         ids, is_data = ids[:, 1:], is_data[:, 1:] & follows_data
@@ -82,13 +85,27 @@ def _teacher_forcing(ids: np.ndarray, is_data: np.ndarray, spec: ArraySpec, targ
         np.copyto(shifted[:, 1:], previous, where=follows_data)
         previous, is_data = shifted, is_data.copy()
     inputs = np.where(is_data, previous, np.int32(spec.pad))
-    return {"decoder_input_ids": inputs, "decoder_mask": is_data, "labels": _labels(ids, is_data)}
+    return {"decoder_input_ids": inputs, "decoder_mask": is_data, "labels": _labels(ids, is_data, dtype)}
 
 
-def _segments(segment_lengths: np.ndarray, is_data: np.ndarray) -> Arrays:
-    rows, columns = np.nonzero(segment_lengths)
-    lengths = segment_lengths[rows, columns].astype(np.int64)
-    positions, segments = np.zeros((2, *is_data.shape), np.int32)
-    positions[is_data] = positions_within(lengths)
-    segments[is_data] = np.repeat((columns + 1).astype(np.int32), lengths)
-    return {"position_ids": positions, "segment_ids": segments, "cu_seqlens": offsets_of(lengths).astype(np.int32)}
+def _packed_keys(ids: np.ndarray, is_data: np.ndarray, segment_lengths: np.ndarray, left: bool, dtype: str) -> Arrays:
+    """A row's padding counts as one more span here, so that each key is a single pass over the batch."""
+    height, count = segment_lengths.shape
+    sizes, numbers = np.empty((height, count + 1), np.int64), np.zeros((height, count + 1), dtype)
+    own, gap = (slice(1, None), 0) if left else (slice(count), count)
+    sizes[:, own], numbers[:, own] = segment_lengths, np.arange(1, count + 1)
+    sizes[:, gap] = ids.shape[1] - sizes[:, own].sum(1)
+    sizes = sizes.ravel()
+    starts, padding = sizes.cumsum() - sizes, (~is_data).ravel().nonzero()[0]
+    labels, positions, segments = ids.astype(dtype), np.empty(ids.shape, dtype), numbers.repeat(sizes)
+    np.subtract(_counting(ids.size, dtype), starts.astype(dtype).repeat(sizes), out=positions.ravel())
+    positions.put(padding, 0)
+    labels.put(np.concatenate([starts[sizes > 0], padding]), IGNORED)
+    segments.resize(ids.shape, refcheck=False)  # Unlike a view, it is not copied again.
+    borders = offsets_of(segment_lengths[segment_lengths > 0])
+    return {"position_ids": positions, "segment_ids": segments, "cu_seqlens": borders, "labels": labels}
+
+
+@lru_cache(16)
+def _counting(count: int, dtype: str) -> np.ndarray:
+    return np.arange(count, dtype=dtype)

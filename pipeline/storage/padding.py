@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.ragged import Ragged, copy_spans, offsets_of
+from pipeline.ragged import Ragged, copy_spans, lengths_of, offsets_of
 
 
 class Scattered(NamedTuple):
@@ -23,7 +23,7 @@ class Scattered(NamedTuple):
 
     @property
     def row_lengths(self) -> np.ndarray:
-        return np.diff(offsets_of(self.lengths)[self.groups])
+        return lengths_of(offsets_of(self.lengths)[self.groups])
 
     def in_order(self, dtype: str) -> Ragged:
         return Ragged.from_lengths(pad(self, self.row_lengths, 0, dtype), self.row_lengths)
@@ -32,9 +32,9 @@ class Scattered(NamedTuple):
 def pad(rows: Scattered, widths: np.ndarray, filler: float, dtype: str | np.dtype, *, left: bool = False) -> np.ndarray:
     """Fill each row up to its own width. The result is flat."""
     offsets = offsets_of(rows.lengths)
-    gaps = widths - np.diff(offsets[rows.groups])
+    gaps = widths - lengths_of(offsets[rows.groups])
     padded = np.full(widths.sum(), filler, dtype) if gaps.any() else np.empty(widths.sum(), dtype)
-    places = offsets[:-1] + np.repeat(np.cumsum(gaps) - (0 if left else gaps), np.diff(rows.groups))
+    places = offsets[:-1] + (gaps.cumsum() - (0 if left else gaps)).repeat(lengths_of(rows.groups))
     for values, spans, starts in rows.blocks:
         copy_spans(values, starts, rows.lengths[spans], padded, places[spans])
     return padded

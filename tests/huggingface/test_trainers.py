@@ -101,6 +101,35 @@ def test_a_step_and_an_evaluation_weigh_every_label_alike(project, task):
     )
 
 
+@pytest.mark.parametrize(("accumulate", "max_frames"), [(1, 100), (2, 100), (1, 13), (2, 13)])
+def test_steps_of_few_batches_pool_their_rows_and_so_hold_several_lengths(project, accumulate, max_frames):
+    records = [{"text": text, "y": row % 2} for row, text in enumerate(sentences(151, longest=12))]
+    project.build(project.write("a.jsonl", records), TASKS["classes"][0], batching={"max_frames": max_frames})
+    dataset, steps = ShardDataset(project.dataset), {}
+
+    class Recording(ShardTrainer):
+        def model_inputs(self, batch):
+            steps.setdefault(self.state.global_step, []).extend(batch.row.tolist())
+            return super().model_inputs(batch)
+
+    options = {"gradient_accumulation_steps": accumulate, "include_num_input_tokens_seen": "non_padding"}
+    arguments = TrainingArguments(**options, **QUIET, **ONE_PLAIN_STEP | {"max_steps": -1, "learning_rate": 0.01})
+    arguments.num_train_epochs, count = 2, -(-len(dataset) // accumulate)
+    (trainer := Recording(model_for("classes"), arguments, train_dataset=dataset)).train()
+    ids, model = [torch.tensor([row]) for row in project.column("text_ids")], model_for("classes")
+    assert len(steps) == 2 * count and trainer.state.num_input_tokens_seen == 2 * sum(row.numel() for row in ids)
+    for epoch in range(2):
+        assert sorted(row for step in range(count) for row in steps[epoch * count + step]) == list(range(151))
+    spans = [np.ptp([ids[row].numel() for row in rows]) for rows in steps.values()]
+    assert np.median(spans) >= 6 or max_frames == 13
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for rows in steps.values():
+        optimizer.zero_grad()
+        mean_loss(model, [({"input_ids": ids[r], "labels": torch.tensor([r % 2])}, 1) for r in rows]).backward()
+        optimizer.step()
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), atol=1e-4, rtol=1e-4)
+
+
 def test_a_loss_function_of_your_own_is_told_the_step_s_count(project):
     def summed(outputs, labels, num_items_in_batch):
         return torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum") / num_items_in_batch
