@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.inputs import WORK
 
 REPOSITORY = Path(__file__).parents[1]
+SNAKEMAKE = [sys.executable, "-m", "snakemake", "-s", REPOSITORY / "Snakefile", "--cores", "all"]
 PREPAD = [sys.executable, "-m", "pipeline.cli"]
 
 
@@ -32,7 +33,7 @@ def fresh(name):
 def snakemake(folder, dataset=None, prefix=()):
     if dataset:
         (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": dataset}}, default=str))
-    return timed([*prefix, sys.executable, "-m", "snakemake", "-s", REPOSITORY / "Snakefile", "--cores", "all"], folder)
+    return timed([*prefix, *SNAKEMAKE], folder)
 
 
 def cold_python_build(dataset):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.builds import text_dataset
-from benchmarks.processes import PREPAD, cold_build, fresh, peak_memory, timed
+from benchmarks.processes import PREPAD, SNAKEMAKE, fresh, peak_memory, timed
 from pipeline.sources.inputs import Digests
 from pipeline.storage.manifest import read_manifest
 
@@ -54,21 +53,29 @@ def _memory_cap(megabytes):
     return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"], group
 
 
-def _cpu_seconds():
-    """Of the children that have ended, and of theirs."""
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def _build(settings, prefix):
+    """The seconds, the CPU seconds of Snakemake's own process, and the dataset's folder."""
+    folder, start = fresh("prepad"), time.perf_counter()
+    (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": settings}}, default=str))
+    with subprocess.Popen([*prefix, *SNAKEMAKE], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+        os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)  # Its times can be read until it is reaped.
+        ticks = sum(map(int, Path(f"/proc/{run.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]))
+    return time.perf_counter() - start, ticks / os.sysconf("SC_CLK_TCK"), folder / "results" / "data"
 
 
-def _serial_share(path, dataset, total):
-    """All that is neither hashing nor a job of a stage with many counts as serial, Snakemake's own work included."""
+def _serial_share(path, dataset, own):
+    """Serial are the stages that have one job, and all that Snakemake's own process does but hashing."""
     start = time.process_time()
     Digests(Path(), fresh("digests")).of(str(path))
     cpu, jobs = Counter(hashing=time.process_time() - start), Counter(hashing=path.stat().st_size >> 28)
+    serial = own - cpu["hashing"]
     for log in dataset.parent.glob(".prepad/logs/*.log"):
-        if (stage := log.name.split("-")[0]) not in SERIAL_STAGES:
-            cpu[stage] += float(re.search(r"([\d.]+) s of CPU", log.read_text())[1])
-            jobs[stage] += 1
-    serial = total - cpu.total()
+        stage, seconds = log.name.split("-")[0], float(re.search(r"([\d.]+) s of CPU", log.read_text())[1])
+        if stage in SERIAL_STAGES:
+            serial += seconds
+        else:
+            cpu[stage], jobs[stage] = cpu[stage] + seconds, jobs[stage] + 1
+    total = serial + cpu.total()
 
     def speed_up(cores):
         """No job is counted as using more than the two threads that it had here."""
@@ -86,9 +93,8 @@ def large_build(path, model="GPT-2", cap=None):
     prefix, group = _memory_cap(cap) if cap else ((), None)
     settings = text_dataset(path, model, {"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
     settings["fields"]["text"]["tokenizer"] |= {"vocab_size": 50_000} if model == "word" else {}
-    before = _cpu_seconds()
-    seconds, dataset = cold_build(settings, prefix=prefix)
-    total, split = _cpu_seconds() - before, read_manifest(dataset).splits["train"]
+    seconds, own, dataset = _build(settings, prefix)
+    split = read_manifest(dataset).splits["train"]
     if group:
         group.rmdir()
     result = {
@@ -97,7 +103,7 @@ def large_build(path, model="GPT-2", cap=None):
         "padding": split.statistics["text"].padding,
         "peak_mb": peak_memory(dataset),
         "first batch s": printed_by(FIRST_BATCH, dataset)[0],
-    } | _serial_share(path, dataset, total)
+    } | _serial_share(path, dataset, own)
     shutil.rmtree(dataset.parent)
     return result
 
