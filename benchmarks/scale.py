@@ -57,7 +57,9 @@ def _build(settings, prefix):
     """The seconds, the CPU seconds of Snakemake's own process, and the dataset's folder."""
     folder, start = fresh("prepad"), time.perf_counter()
     (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": settings}}, default=str))
-    with subprocess.Popen([*prefix, *SNAKEMAKE], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+    with subprocess.Popen(
+        [*prefix, *SNAKEMAKE], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+    ) as run:
         os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)  # Its times can be read until it is reaped.
         ticks = sum(map(int, Path(f"/proc/{run.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]))
     return time.perf_counter() - start, ticks / os.sysconf("SC_CLK_TCK"), folder / "results" / "data"

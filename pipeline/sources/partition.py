@@ -13,7 +13,6 @@ CUT_FROM = 16 << 20
 RANGE_BYTES = 256 << 20
 GROUP_BYTES = 64 << 20  # on average
 ALONE_FROM = 8 << 20
-_JOBS_A_STREAM = 2
 _COMPRESSION_RATIO = 4  # typical of text
 
 
@@ -48,10 +47,10 @@ def partition(pieces: list[Piece], read: Read, inputs: Inputs, cost: int) -> lis
             ranges = pairwise(even_borders(size, weight * cost / RANGE_BYTES))
             parts += [Part([replace(piece, start=a, stop=b)], (b - a) * weight // size) for a, b in ranges]
             continue
-        if weight >= (CUT_FROM if cost > 1 else 2 * RANGE_BYTES):
-            # Each job reads up to its own share, which is cheap beside the work on it only while the jobs are few.
+        if cost > 1 and weight >= CUT_FROM:
+            # Threads would wait for the GIL. Reading is cheap beside this work, so each job reads up to its own share.
             close_group()
-            borders = even_borders(weight, min(weight * cost / RANGE_BYTES, max(cost, _JOBS_A_STREAM)))
+            borders = even_borders(weight, min(weight * cost / RANGE_BYTES, cost))
             ranges = pairwise([*borders[:-1], 2**62])
             parts += [Part([piece], weight // (len(borders) - 1), blocks=own) for own in ranges]
             continue

@@ -26,10 +26,10 @@ class Counts(ReadingStage):
                 yield from self.part_tasks(split, key, [], field=owner, kept=self.dataset.keeps_tokens)
 
     def run(self, task: Task) -> None:
-        writer = CountWriter(self.artifacts.path(task.folder))
         with self.open_part(task) as (reader, fields):
             users = fields.tokenizer_users[task.field]
             settings: Any = users[0].tokenizer
+            writer = CountWriter(self.artifacts.path(task.folder), settings)
 
             def count(rows: Rows, _: list[Rejection]) -> list[pa.Table]:
                 reader.refuse(rows.bad)

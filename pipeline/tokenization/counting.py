@@ -21,17 +21,18 @@ _MERGE_ROWS = 3_000_000
 
 
 def count_units(texts: pa.Array, settings: Counted | Trained) -> pa.Table:
-    """A token may come more than once; `summed` adds them up."""
+    """Characters, or the pieces between spaces. `CountWriter` makes words of those, once for all the blocks."""
     if isinstance(settings, Char):
         counts = np.bincount(code_points(normalized(texts, lowercase=settings.lowercase)).values)
         seen = np.flatnonzero(counts)
         return pa.table([pa.array(map(chr, seen), pa.large_string()), counts[seen]], schema=SCHEMA)
     pieces, _ = WordCuts().split(utf8_of(texts))
-    tokens, piece_counts = strings_of(pieces).value_counts().flatten()
-    if isinstance(settings, Counted):
-        tokens, groups = words_of(tokens, lowercase=settings.lowercase)
-        piece_counts = np.repeat(piece_counts.to_numpy(), np.diff(groups))
-    return pa.table([tokens, piece_counts], schema=SCHEMA)
+    return pa.table(strings_of(pieces).value_counts().flatten(), schema=SCHEMA)
+
+
+def _as_words(pieces: pa.Table, *, lowercase: bool) -> pa.Table:
+    tokens, groups = words_of(pieces["token"].combine_chunks(), lowercase=lowercase)
+    return pa.table([tokens, np.repeat(pieces["count"].to_numpy(), np.diff(groups))], schema=SCHEMA)
 
 
 def summed(tables: Sequence[pa.Table]) -> pa.Table:
@@ -44,7 +45,8 @@ def summed(tables: Sequence[pa.Table]) -> pa.Table:
 class CountWriter:
     """Adds up counts in memory, and starts a new file whenever there are too many."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: Counted | Trained) -> None:
+        self._settings = settings
         self._folder, self._tables, self.files = folder, list[pa.Table](), list[str]()
 
     def add(self, counts: pa.Table) -> None:
@@ -59,6 +61,8 @@ class CountWriter:
 
     def flush(self) -> None:
         table, self._tables = summed(self._tables), []
+        if isinstance(self._settings, Counted) and not isinstance(self._settings, Char):
+            table = _as_words(table, lowercase=self._settings.lowercase)  # A word may now come twice.
         utf8 = utf8_of(table["token"].combine_chunks())
         buckets = np.add.reduceat(utf8.values, utf8.offsets[:-1], dtype=np.uint8) % _BUCKETS
         order = np.argsort(buckets, kind="stable")

@@ -1,6 +1,5 @@
 """Large corpora, tried small: the sizes at which work is cut up are turned down."""
 
-import gzip
 import json
 import os
 import random
@@ -197,23 +196,25 @@ def test_a_large_file_is_hashed_in_pieces_and_its_older_digest_still_counts(proj
     assert digests.upgraded({"file": "0" * 32}) == {"file": "0" * 32}
 
 
-@pytest.mark.parametrize("name", ["train.parquet", "train.csv", "train.txt.gz"])
-def test_one_large_file_of_any_kind_is_shared_among_jobs(project, monkeypatch, name):
+def test_a_large_parquet_file_is_shared_among_jobs_by_row_groups(project, monkeypatch):
     shrink(monkeypatch)
-    monkeypatch.setattr("pipeline.sources.formats.streams.BLOCK_BYTES", 3000)
-    texts = sentences(2000)
-    parquet.write_table(pa.table({"text": texts}), "train.parquet", row_group_size=150)
-    project.write("train.csv", ["text", *texts])
-    project.write("train.txt.gz", gzip.compress("\n".join(texts).encode()))
-    project.build(name)
-    counts = [
-        json.loads(path.read_text())["info"]["examples"] for path in Path().glob("*/.prepad/tokens/*/receipt.json")
-    ]
-    assert sum(map(bool, counts)) > 1 and project.texts() == texts
-    assert [line for _, line in project.loader().origins([0, 1999])] == [n + (name == "train.csv") for n in (1, 2000)]
+    parquet.write_table(pa.table({"text": (texts := sentences(2000))}), "train.parquet", row_group_size=150)
+    project.build("train.parquet")
+    counts = [json.loads(path.read_text())["info"]["examples"] for path in Path().glob("*/*/tokens/*/receipt.json")]
+    assert sum(map(bool, counts)) > 3 and project.texts() == texts
+    assert project.loader().origins([0, 1999]) == [("train.parquet", 1), ("train.parquet", 2000)]
     parquet.write_table(pa.table({"text": [*texts, None]}), "train.parquet", row_group_size=150)
     with pytest.raises(PrepadError, match=r"train.parquet, line 2001:"):
-        project.build("train.parquet")
+        project.build()
+
+
+@pytest.mark.parametrize(("name", "threads"), [("train.csv", [6]), ("train.txt.gz", [6]), ("train.txt", [4] * 4)])
+def test_a_file_that_cannot_be_cut_gets_the_threads_that_several_jobs_would_share(project, name, threads):
+    os.truncate(project.write(name, ""), 600 << 20)
+    project.configure(name)
+    (build := Build(load_config("config.yaml"))).plan(["data"])
+    stage = stages_of(build.workspaces["data"])["tokens"]
+    assert [stage.threads(task, cores=8) for task in stage.graph.find_all("tokens")] == threads
 
 
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.json"])

@@ -15,6 +15,7 @@ from pipeline import PrepadError
 from pipeline.config import Read
 from pipeline.init.sampling import sample_of
 from pipeline.sources.files import Files
+from pipeline.sources.formats import table
 from tests.project import sentences
 
 CHARACTERS = {"text": {"type": "text", "tokenizer": {"kind": "char"}}}
@@ -327,3 +328,18 @@ def test_one_file_may_be_aligned_with_several(project):
     en, de, fr = (project.write(f"t.{name}", [name]) for name in ("en", "de", "fr"))
     project.build({"a": [en, en, de], "b": [de, fr, fr]}, {"a": {"type": "text"}, "b": {"type": "text"}})
     assert (project.texts("a"), project.texts("b")) == (["en", "en", "de"], ["de", "fr", "fr"])
+
+
+@pytest.mark.parametrize("quote", ['"', "'", None])
+def test_scanning_a_table_at_once_finds_what_scanning_it_by_record_does(quote):
+    rng, cells = random.Random(0), ["a", "", " ", '""', '"a,\n""b"', "'c'", '"\r\n"', "\t", '"""d"', 'e"', '"f"g', "\r"]
+    taken = 0
+    for _ in range(3000):
+        width, trailing = rng.randint(1, 3), rng.random() < 0.2
+        rows = [rng.choices(cells[: rng.choice([9, 9, 12])], k=width + (rng.random() < 0.05)) for _ in range(3)]
+        data = "".join(",".join(row) + rng.choice(["\n", "\r\n"]) for row in rows).encode()
+        scanner, plain = (table._Scanner(",", width, quote, 0, trailing) for _ in range(2))
+        plain._plain_records = lambda data: table._Scan()
+        assert scanner.scan(data, last=True) == plain.scan(data, last=True), data
+        taken += scanner._plain_records(data).end > 0
+    assert taken > 300

@@ -1,7 +1,7 @@
 """CSV and TSV.
 
 Arrow parses the cells. It knows no line numbers, and swallows rows after an unclosed quote without a word, so a
-regular expression first finds each record and vouches for its quotes and its number of cells.
+scan first finds each record and vouches for its quotes and its number of cells.
 """
 
 import codecs
@@ -16,6 +16,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from pipeline.config import Read
+from pipeline.ragged import Ragged, gather_spans, join_rows
 from pipeline.sources.formats.streams import (
     MAX_RECORD_BYTES,
     RawFile,
@@ -33,8 +34,8 @@ _QUOTING_ADVICE = "Close it, or set read.quoting: none if quotes in this file ar
 
 @dataclass
 class _Scan:
-    records: list[bytes] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
+    stops: list[int] = field(default_factory=list)
     bad: list[tuple[int, str]] = field(default_factory=list)
     end: int = 0  # What lies beyond is a record that goes on in the next block.
 
@@ -51,12 +52,13 @@ class _Scanner:
         self._record = re.compile(rb"%s|(%s(?:%s%s){%d})%s\r*\n" % (blank, cell, d, cell, width - 1, trailing))
 
     def scan(self, data: bytes, *, last: bool) -> _Scan:
-        scan, match_record, at = _Scan(), self._record.match, 0
+        scan, match_record = self._plain_records(data), self._record.match
+        at = scan.end
         while at < len(data):
             if match := match_record(data, at):
-                if record := match[1]:
-                    scan.records.append(record)
+                if match[1]:
                     scan.starts.append(at)
+                    scan.stops.append(match.end(1))
                 at = match.end()
                 continue
             fault = self._diagnose(data, at, last)
@@ -66,6 +68,34 @@ class _Scanner:
             at = fault[2]
         scan.end = at
         return scan
+
+    def _plain_records(self, data: bytes) -> _Scan:
+        """All the whole records at once if none is irregular, and otherwise none. This does not hold the GIL."""
+        if not self.delimiter.isascii():
+            return _Scan()
+        raw, delimiter, quote = np.frombuffer(data, np.uint8), ord(self.delimiter), ord(self.quote or '"')
+        marks = np.flatnonzero((raw == delimiter) | (raw == quote) | (raw <= 13))
+        is_quote = (raw[marks] == quote) & bool(self.quote)
+        is_inside = np.logical_xor.accumulate(is_quote)
+        outside = marks[~(is_inside | is_quote)]
+        if not len(ends := outside[raw[outside] == 10]):
+            return _Scan()
+        quotes, outside = marks[is_quote & (marks < ends[-1])], outside[outside < ends[-1]]
+        opening, closing = quotes[::2], quotes[1::2]
+        is_plain = (
+            np.isin(raw[opening[opening > 0] - 1], [delimiter, quote, 10]).all()
+            and np.isin(raw[closing + 1], [delimiter, quote, 10, 13]).all()
+            and (raw[outside[raw[outside] == 13] + 1] == 10).all()
+            and (np.diff(outside[raw[outside] == delimiter].searchsorted(ends), prepend=0) == self.width - 1).all()
+        )
+        if not is_plain:
+            return _Scan()
+        starts, stops = np.append(0, ends[:-1] + 1), ends - (raw[ends - 1] == 13)
+        first, second = raw[starts], raw.take(starts + 1, mode="clip")
+        is_filled = (first > 32) & (first != delimiter) & ((first != 34) | (second != 34))
+        for row in np.flatnonzero(~is_filled).tolist():
+            is_filled[row] = bool((match := self._record.match(data, starts[row])) and match[1])
+        return _Scan(starts[is_filled].tolist(), stops[is_filled].tolist(), [], int(ends[-1]) + 1)
 
     def _diagnose(self, data: bytes, start: int, last: bool) -> tuple[int, str, int] | None:
         """Where the record at `start` is wrong, why, and where to go on. None if more data may complete it."""
@@ -95,16 +125,20 @@ class _Scanner:
 _scanner = lru_cache(_Scanner)
 
 
-def _parse(scan: _Scan, scanner: _Scanner, header: Header, columns: dict[str, int], wanted: Wanted, text: Text) -> Rows:
-    newlines, starts, records = text.ends, scan.starts, scan.records
+def _parse(
+    data: bytes, scan: _Scan, scanner: _Scanner, header: Header, columns: dict[str, int], wanted: Wanted, text: Text
+) -> Rows:
+    newlines, starts = text.ends, np.array(scan.starts, np.int64)
+    lengths = np.array(scan.stops, np.int64) - starts
     # What opens each of several files that were joined. In a single column, only a BOM tells the header from a row.
     openings = {header.text, f"sep={header.delimiter}".encode()} - {b""}
     openings = {codecs.BOM_UTF8 + each for each in openings} | (openings if scanner.width > 1 else set())
-    if not openings.isdisjoint(records):
-        starts = [start for start, record in zip(starts, records, strict=True) if record not in openings]
-        records = [record for record in records if record not in openings]
+    alike = np.flatnonzero(np.isin(lengths, list(map(len, openings)))).tolist()
+    repeats = [row for row in alike if data[scan.starts[row] : scan.stops[row]] in openings]
+    starts, lengths = np.delete(starts, repeats), np.delete(lengths, repeats)
+    records = Ragged.from_lengths(gather_spans(np.frombuffer(data, np.uint8), starts, lengths), lengths)
     values = {name: pa.array([], pa.large_string()) for name in columns}
-    if records:
+    if len(records):
         table = _cells(records, scanner, sorted(set(columns.values())) or [0])
         values = {name: table[str(at)].combine_chunks() for name, at in columns.items()}
     rejections = [Rejection(0, text.first_line + int(np.searchsorted(newlines, at)), why) for at, why in scan.bad]
@@ -113,8 +147,9 @@ def _parse(scan: _Scan, scanner: _Scanner, header: Header, columns: dict[str, in
     )
 
 
-def _cells(records: list[bytes], scanner: _Scanner, columns: list[int]) -> pa.Table:
-    data, _ = repaired(b"\n".join([b"", *records, b""]))  # The first newline keeps Arrow from stripping a BOM.
+def _cells(records: Ragged, scanner: _Scanner, columns: list[int]) -> pa.Table:
+    # The first newline keeps Arrow from stripping a BOM.
+    data, _ = repaired(b"".join([b"\n", join_rows(records, [10]).values.data]))
     names = [str(at) for at in columns]
     return csv.read_csv(
         pa.BufferReader(data),
@@ -143,4 +178,4 @@ def table_blocks(file: RawFile, read: Read, wanted: Wanted, *, delimiter: str) -
         if scan.end:
             done = Text.of(pending[: scan.end], line)
             pending, line = pending[scan.end :], line + done.newlines
-            yield text_block(file, done, partial(_parse, scan, scanner, header, columns, wanted))
+            yield text_block(file, done, partial(_parse, done.data, scan, scanner, header, columns, wanted))
