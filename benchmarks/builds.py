@@ -84,15 +84,16 @@ def cases():
     def add(name, source, model, peers, **settings):
         found[name] = lambda: text_dataset(source(), model, **settings), peers
 
-    for size, source in (("prose", inputs.prose), ("1 GB", partial(inputs.generated, 1000))):
-        for model in models.CURRENT:
-            add(f"{model}, {size}", source, model, fastest + ["tokenizers"] * (model == "Llama 3"))
-        slower = ["tokenizers"] if size == "prose" else []
-        add(f"GPT-2, {size}", source, "GPT-2", [*slower, *(["datatrove"] if slower else []), *fastest])
-        for model in ("BERT", "T5", "XLM-R"):
-            add(f"{model}, {size}", source, model, [*slower, "tokenizers_1"])
-        for kind in ("word", "char"):
-            add(f"{kind}, {size}", source, kind, [kind])
+    large = partial(inputs.generated, 1000)
+    for model in models.CURRENT:
+        add(f"{model}, prose", inputs.prose, model, fastest + ["tokenizers"] * (model == "Llama 3"))
+        add(f"{model}, 1 GB", large, model, fastest)
+    add("GPT-2, prose", inputs.prose, "GPT-2", ["datatrove", *fastest])
+    for model in ("BERT", "T5", "XLM-R"):
+        add(f"{model}, prose", inputs.prose, model, ["tokenizers_1"])
+    for kind in ("word", "char"):
+        add(f"{kind}, prose", inputs.prose, kind, [kind])
+    add("word, 1 GB", large, "word", ["word"])
     for model in models.CURRENT:
         add(
             f"{model}, 1 GB of Parquet, packed", partial(inputs.parquet_documents, 1000), model, fastest, **concatenated
@@ -131,8 +132,6 @@ def cases():
         "Hindi, XLM-R": (lambda: text_dataset(inputs.language("hi", 60), "XLM-R"), plain),
         "rows of 4 words, BERT": (lambda: text_dataset(inputs.rows_of(4), "BERT"), plain),
         "rows of 100,000 words, GPT-2": (lambda: text_dataset(inputs.rows_of(100_000), **whole), plain),
-        "CSV, GPT-2": (lambda: text_dataset(inputs.prose_csv()), plain),
-        "gzip, GPT-2": (lambda: text_dataset(inputs.prose_gzip()), plain),
         "Llama 3, 1 GB of CSV": (lambda: text_dataset(inputs.generated_csv(1000), "Llama 3"), fastest[:1]),
         "Llama 3, 1 GB in gzip": (lambda: text_dataset(inputs.generated_gzip(1000), "Llama 3"), fastest[:1]),
         "1,000 rows, GPT-2": (lambda: text_dataset(inputs.small()), plain),

@@ -170,17 +170,6 @@ def generated_gzip(path, megabytes):
         shutil.copyfileobj(plain, packed)
 
 
-@made_once("prose.csv")
-def prose_csv(path):
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("id", "text"), *enumerate(paragraphs())])
-
-
-@made_once("prose.jsonl.gz")
-def prose_gzip(path):
-    path.write_bytes(gzip.compress(prose().read_bytes(), 6))
-
-
 @made_once("small.jsonl")
 def small(path):
     write_records(path, ({"text": text} for text in paragraphs()[:1000]))

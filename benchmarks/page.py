@@ -10,8 +10,13 @@ from benchmarks.models import CURRENT
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-CHARTED = re.compile(
-    r"build: (.*, 1 GB$|Llama 3|Qwen, 5|1,000|tagging|packed chat|pref|log-mel)|load: (arrow|speech)|train"
+# What a reader needs to choose a tool. results.json has the rest.
+SHOWN = (
+    r"build: (Llama 3, (.*pipeline|1 GB (of CSV|in))|Qwen, 500|(BERT|T5|XLM-R|word), |1,000|tagging|100,000 spans"
+    r"|(packed chat|tool conv|preference).*Llama|log-mel|Whisper)"
+)
+CHARTED = (
+    r"build: (.*, 1 GB$|Llama 3, prose$|Qwen, 5|1,000|tagging|packed chat, L|pref.*L|Whisper|log-mel)|load: |train"
 )
 
 
@@ -44,8 +49,8 @@ def table(head, rows):
     )
 
 
-def ratios(results, prefix, fastest_only=False):
-    """Name, prepad's figure, peer, its figure, and how many times faster prepad is."""
+def ratios(results, prefix):
+    """Name, prepad's figure, the fastest peer, its figure, and how many times faster prepad is."""
     for name, result in sorted(results.items(), key=lambda item: item[0].lower()):
         if re.match(prefix, name):
             work, ours, in_seconds = name.split(": ", 1)[1], result["prepad"], result["unit"] == "s"
@@ -53,17 +58,17 @@ def ratios(results, prefix, fastest_only=False):
                 (work, ours, peer, theirs, theirs / ours if in_seconds else ours / theirs)
                 for peer, theirs in result["peers"].items()
             ]
-            yield from sorted(rows, key=lambda row: row[-1])[: 1 if fastest_only else None]
+            yield min(rows, key=lambda row: row[-1])
 
 
 def comparison(results, prefix, unit):
     rows = [(*row, f"**{times(ratio)}**" if ratio >= 2 else times(ratio)) for *row, ratio in ratios(results, prefix)]
-    return table(["work", f"prepad, {unit}", "peer", f"peer, {unit}", "prepad is faster by"], rows)
+    return table(["work", f"prepad, {unit}", "fastest peer", f"peer, {unit}", "prepad is faster by"], rows)
 
 
 def headline(results):
     def cell(name):
-        ((_, ours, _, theirs, ratio),) = ratios(results, f"build: {name}$", fastest_only=True)
+        ((_, ours, _, theirs, ratio),) = ratios(results, f"build: {name}$")
         return f"{number(ours)} s against {number(theirs)} s: **{times(ratio)}**"
 
     sizes = {"prose": "100 MB of prose", "1 GB": "1 GB", "1 GB of Parquet, packed": "1 GB of Parquet, packed"}
@@ -78,11 +83,9 @@ def tables(results):
     training, planner = results["train: multi30k"], results["cost: planner"]
     random_seconds = max(training["peers"].values())
     tuned = results["train: banking77"]["runs"]
-    stages = ["counts", "vocabularies", "tokens", "shapes", "plans", "shards"]
     return {
         "headline": headline(results),
-        "current": comparison(results, f"build: ({'|'.join(CURRENT)}),", "s"),
-        "builds": comparison(results, f"build: (?!({'|'.join(CURRENT)}),)", "s"),
+        "builds": comparison(results, SHOWN, "s"),
         "loading": comparison(results, "load", "M/s"),
         "training": table(
             ["a step is", "CPU s", "share of the time", "validation loss, seeds 0 to 4", "mean"],
@@ -131,25 +134,23 @@ def tables(results):
             [(name, f"{value:.3%}" if re.search("padding|fill", name) else value) for name, value in planner.items()],
         ),
         "scale": table(
-            ["build", "s", "rows", "tokens", *(f"{stage}, MB" for stage in stages), "verify, s"],
+            ["build", "s", "rows", "largest job, MB", "first batch, s", "serial", "on 8 cores", "on 64 cores"],
             [
                 (
                     name.removeprefix("scale: "),
-                    row["s"],
-                    row["rows"],
-                    row["tokens"],
-                    *(row["peak_mb"].get(stage, "") for stage in stages),
-                    row["verify s"],
+                    *(row["s"], row["rows"], max(row["peak_mb"].values()), row["first batch s"]),
+                    *(f"{row['serial']:.1%}", times(row["8 cores"]), times(row["64 cores"])),
                 )
                 for name, row in results.items()
                 if name.startswith("scale: ") and "rows" in row
             ],
         ),
+        "terabyte": table(["measure", "result"], results["scale: 1 TB graph"].items()),
     }
 
 
 def chart(results):
-    rows = list(ratios(results, CHARTED, fastest_only=True))
+    rows = list(ratios(results, CHARTED))
     height, origin, per_doubling = 20 * len(rows) + 40, 470, 48
     body = f'<rect width="820" height="{height}" fill="white"/>'
     for power in range(-1, 7):

@@ -87,14 +87,13 @@ def _serial_share(path, dataset, own):
     return {"CPU s": total, "serial": serial / total, "8 cores": speed_up(8), "64 cores": speed_up(64)}
 
 
-def large_build(path, model="GPT-2", cap=None):
+def large_build(path, cap=None):
     """The input is first dropped from the page cache, so that it counts against the cap."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     prefix, group = _memory_cap(cap) if cap else ((), None)
-    settings = text_dataset(path, model, {"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
-    settings["fields"]["text"]["tokenizer"] |= {"vocab_size": 50_000} if model == "word" else {}
+    settings = text_dataset(path, field={"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
     seconds, own, dataset = _build(settings, prefix)
     split = read_manifest(dataset).splits["train"]
     if group:
@@ -135,5 +134,4 @@ def measurements():
         "scale: 200 million short rows": lambda: large_build(inputs.short_lines(200)),
         "scale: 5 GB": lambda: large_build(inputs.generated(5000)),
         "scale: 5 GB under a 3 GB cap": lambda: large_build(inputs.generated(5000), cap=3000),
-        "scale: 5 GB, word, under a 3 GB cap": lambda: large_build(inputs.generated(5000), "word", 3000),
     }

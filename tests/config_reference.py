@@ -17,6 +17,8 @@ from pipeline.tokenization.settings import Tokenizer
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """# Config reference
 
+This page lists every key of a config, with its default. [recipes.md](recipes.md) has whole configs to start from.
+
 Paths are relative to the working directory. An unknown key or a bad value stops the run before any job, with the key's
 path and the nearest valid name. This page is drawn from the settings in the code.
 """

@@ -15,6 +15,7 @@ from tests import config_reference
 from tests.project import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
 
 
 def blocks(path, language):
@@ -50,7 +51,9 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("path", [path for path in PAGES if blocks(path, "python")], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [path for path in PAGES if blocks(path, "python") and path != TUTORIAL], ids=lambda path: path.name
+)
 def test_python_snippets_run(demo, path):
     small = LlamaConfig(vocab_size=99, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     given = {"model": Classifier(200, 3), "language_model": LlamaForCausalLM(small), "device": "cpu"}
@@ -58,6 +61,15 @@ def test_python_snippets_run(demo, path):
     for block in blocks(path, "python"):
         exec(block, names)
     assert names.keys() & {"loss", "ids", "keep_english"}
+
+
+def test_the_tutorial_ends_in_a_model_that_has_learned(project, hub):
+    hub("sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(REPOSITORY / "data", "data")
+    for line in "".join(blocks(TUTORIAL, "sh")).splitlines():
+        project.prepad(*shlex.split(line)[1:])
+    exec("\n".join(blocks(TUTORIAL, "python")), names := {})
+    assert names["accuracy"] > 0.8 and names["answer"] == "tickets"
 
 
 def test_commands_and_the_readme_s_config_run(demo):

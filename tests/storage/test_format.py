@@ -29,6 +29,41 @@ def test_format_version_1_opens_whole(project, name):
     assert project.cli("rejects", path) == "train.csv:4: text has no tokens (train)\n"
 
 
+VERSION_2 = {
+    "span": {
+        "text_ids": [[2, 4, 3, 5, 6, 7, 3]],
+        "answer_start": [4],
+        "answer_end": [5],
+        "answer_passage_start": [3],
+        "answer": ["b c d"],
+    },
+    "choices": {"text_ids": [[[2, 4, 3, 5, 3, 0], [2, 4, 3, 6, 7, 3]]], "text_lengths": [[5, 6]], "text_counts": [2]},
+    "pairs": {
+        "chosen_ids": [[8, 4, 3, 9, 5, 3]],
+        "chosen_labels": [[-100] * 4 + [5, 3]],
+        "rejected_labels": [[-100] * 4 + [6, 7, 3]],
+    },
+    "sound": {"audio_features": [[[0], [0.25], [-0.5], [0.5]] * 100]},
+    "pools": {
+        "ids_ids": [[1], [3, 3, 3], [2, 2, 0]],
+        "id": ["é0", "é2", "é1"],
+        "tags": np.eye(256)[[0, 200, 100]].tolist(),
+    },
+    "packed": {"ids_ids": [[1, 0, 0, 0], [2, 2, 0, 0], [3, 3, 3, 0]], "row": [[0], [1], [2]]},
+}
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_format_version_2_opens_whole(project, name):
+    loader = ShardLoader(path := shutil.copytree(STORED / "v2" / name, name), shuffle=False)
+    for key, expected in VERSION_2[name].items():
+        assert [row for batch in loader for row in np.asarray(batch[key]).tolist()] == expected
+    assert project.cli("verify", path, "--json")["ok"] and project.cli("show", path)
+    if name in ("pools", "packed"):
+        assert loader.origins([0, 2]) == [("rows.jsonl", 1), ("rows.jsonl", 3)]
+        assert project.cli("rejects", path).startswith("rows.jsonl:4:")
+
+
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_a_lazy_project_of_release_0_2_opens_and_its_cached_ids_are_not_trusted(project, rebuilt):
     shutil.copytree(STORED / "v1" / "project", ".", dirs_exist_ok=True)
