@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from operator import methodcaller
 from typing import Annotated, Any
@@ -105,6 +107,12 @@ class ClassField(Field):
             raise InputError(
                 f"{self.name} has both the classes {twice[:-2]} and {twice}.\n"
                 "Spell them alike in the files or, if they differ, list all classes under the field's `classes`."
+            )
+        composed = Counter(unicodedata.normalize("NFC", each) for each in info.classes if not self.settings.classes)
+        if twice := next((each for each, count in composed.items() if count > 1), None):
+            raise InputError(
+                f"{self.name} has the class {quoted(twice)} in two Unicode forms, which look the same.\n"
+                "Save the files in one form, such as NFC, or list both under the field's `classes`."
             )
 
     def settings_like(self, info: FieldInfo, settings: Mapping[str, Any]) -> Any:

@@ -97,6 +97,9 @@ def kind_of(name: str, columns: Columns) -> str | None:
         whole = all(re.fullmatch(r"[-+]?\d+(\.0)?" if few and is_target else r"[-+]?\d+", text) for text in texts)
         is_small = whole and all(len(text) < 3 for text in texts) and distinct < len(texts)
         return "number" if not whole else "label" if few or is_target or is_small else None
+    numbers = list(filter(_NUMBER.fullmatch, texts))
+    if len(numbers) >= 0.8 * len(texts) and sum("." in text for text in set(numbers)) > 2 and not few:
+        return "number"  # The build then names the line of each "n/a", where classes would hide it.
     words = mean(len(text.split()) for text in texts)
     if is_target and words < 3 and "source" not in columns and not is_unspaced([t for t in texts if len(t) > 9]):
         return "label"

@@ -270,3 +270,8 @@ def test_a_point_among_decimal_commas_is_never_guessed_at(project):
 def test_a_template_with_a_format_is_refused(project):
     with pytest.raises(PrepadError, match="columns go in as they are"):
         project.build(project.write("train.txt", ["a"]), {"text": {"type": "text", "template": "{text:.5}"}})
+
+
+def test_one_class_in_two_unicode_forms_is_not_taken_for_two(project):
+    with pytest.raises(PrepadError, match="in two Unicode forms"):
+        with_values(project, {"type": "label"}, ["caf\u00e9", "cafe\u0301", "tea"])

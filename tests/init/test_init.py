@@ -84,3 +84,10 @@ def test_init_takes_a_test_split_of_minus_ones_for_unlabelled(project):
     project.write("train.csv", "text,label\na b c d,0\na b c e,1\n")
     initialised(project, "train.csv", project.write("test.csv", "text,label\na b c,-1\n"))
     assert (project.column("label"), project.column("label", "test")) == ([0, 1], [-100])
+
+
+def test_scores_with_a_stray_word_are_not_taken_for_classes(project):
+    rows = [f"this is sentence number {n},{'n/a' if n == 3 else n / 4}" for n in range(12)]
+    project.cli("init", project.write("train.csv", ["text,score", *rows]))
+    with pytest.raises(PrepadError, match=r"train.csv, line 5: .*n/a"):
+        project.build()
