@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from pipeline import PrepadError
 from tests.project import SMOL, sentences
 
 
