@@ -53,24 +53,35 @@ def _memory_cap(megabytes):
     return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs"], group
 
 
-def _build(settings, prefix):
-    """The seconds, the CPU seconds of Snakemake's own process, and the dataset's folder."""
-    folder, start = fresh("prepad"), time.perf_counter()
+def _drop_from_cache(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _hash(path, folder):
+    """What a build does first, here by itself so that its CPU time is known. Returns the seconds of both kinds."""
+    start, cpu = time.perf_counter(), time.process_time()
+    (digests := Digests(Path(), folder / "results")).of(str(path))
+    digests.save()
+    return time.perf_counter() - start, time.process_time() - cpu
+
+
+def _build(folder, settings, prefix):
+    """The seconds, and the CPU seconds of Snakemake's own process."""
+    start = time.perf_counter()
     (folder / "config.yaml").write_text(json.dumps({"datasets": {"data": settings}}, default=str))
     with subprocess.Popen(
         [*prefix, *SNAKEMAKE], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
     ) as run:
         os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)  # Its times can be read until it is reaped.
         ticks = sum(map(int, Path(f"/proc/{run.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]))
-    return time.perf_counter() - start, ticks / os.sysconf("SC_CLK_TCK"), folder / "results" / "data"
+    return time.perf_counter() - start, ticks / os.sysconf("SC_CLK_TCK")
 
 
-def _serial_share(path, dataset, own):
-    """Serial are the stages that have one job, and all that Snakemake's own process does but hashing."""
-    start = time.process_time()
-    Digests(Path(), fresh("digests")).of(str(path))
-    cpu, jobs = Counter(hashing=time.process_time() - start), Counter(hashing=path.stat().st_size >> 28)
-    serial = own - cpu["hashing"]
+def _serial_share(path, dataset, hashing, serial):
+    """Serial are Snakemake's own process, and the stages that have one job."""
+    cpu, jobs = Counter(hashing=hashing), Counter(hashing=path.stat().st_size >> 28)
     for log in dataset.parent.glob(".prepad/logs/*.log"):
         stage, seconds = log.name.split("-")[0], float(re.search(r"([\d.]+) s of CPU", log.read_text())[1])
         if stage in SERIAL_STAGES:
@@ -88,23 +99,26 @@ def _serial_share(path, dataset, own):
 
 
 def large_build(path, cap=None):
-    """The input is first dropped from the page cache, so that it counts against the cap."""
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    """Under a cap, the input is dropped from the page cache after hashing too, so that it counts against the cap."""
+    _drop_from_cache(path)
+    dataset = (folder := fresh("prepad")) / "results" / "data"
+    hashing_seconds, hashing_cpu = _hash(path, folder)
+    if cap:
+        _drop_from_cache(path)
     prefix, group = _memory_cap(cap) if cap else ((), None)
     settings = text_dataset(path, field={"max_length": None}, batching={"max_frames": 16384, "oversize": "alone"})
-    seconds, own, dataset = _build(settings, prefix)
+    seconds, own = _build(folder, settings, prefix)
     split = read_manifest(dataset).splits["train"]
     if group:
+        time.sleep(2)  # The workers' helper process ends a moment after them.
         group.rmdir()
     result = {
-        "s": seconds,
+        "s": hashing_seconds + seconds,
         "rows": split.rows_kept,
         "padding": split.statistics["text"].padding,
         "peak_mb": peak_memory(dataset),
         "first batch s": printed_by(FIRST_BATCH, dataset)[0],
-    } | _serial_share(path, dataset, own)
+    } | _serial_share(path, dataset, hashing_cpu, own)
     shutil.rmtree(dataset.parent)
     return result
 
