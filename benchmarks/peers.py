@@ -76,7 +76,7 @@ def gigatoken(path, folder, output):
 def datatrove(path, folder, output):
     """`path` is a folder with a file for each core. It has no truncation, and always adds an eos token."""
     from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.sources import JsonlReader
+    from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
