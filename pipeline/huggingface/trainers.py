@@ -7,7 +7,7 @@ from the step, so a resumed run needs no state of ours to go on exactly.
 import inspect
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, ge
 from pipeline.errors import ConfigError, DatasetError
 from pipeline.huggingface.evaluation import Evaluation, label_count, with_values_only, without_filler_rows
 from pipeline.huggingface.preferences import preference_inputs
-from pipeline.huggingface.steps import shares_of, steps_to_pool
+from pipeline.huggingface.steps import adding_only_used_rows, shares_of, steps_to_pool
 from pipeline.loading.batch import Batch
 from pipeline.loading.dataset import ShardDataset
 
@@ -161,12 +161,13 @@ class ShardTrainerMixin(_Base):
         if (passes := self._passes.pop(id(inputs), None)) is None:
             return super().training_step(model, inputs, *arguments, **options)
         total = torch.zeros((), device=self.args.device)
-        for own, divisor in passes:
-            if self._divides_its_own_loss:
-                total += super().training_step(model, own, *arguments, **options)
-                continue
-            with _replaced(self, current_gradient_accumulation_steps=divisor):
-                loss = super().training_step(model, own, *arguments, **options)
+        for number, (own, divisor) in enumerate(passes):
+            with adding_only_used_rows(model) if number else nullcontext():
+                if self._divides_its_own_loss:
+                    total += super().training_step(model, own, *arguments, **options)
+                    continue
+                with _replaced(self, current_gradient_accumulation_steps=divisor):
+                    loss = super().training_step(model, own, *arguments, **options)
             total += loss.masked_fill(divisor.isinf(), 0)  # The mean over no labels is NaN.
         return total
 

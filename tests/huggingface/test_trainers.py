@@ -1,6 +1,7 @@
 """The trainers, against plain PyTorch, `Trainer` and TRL on the same rows."""
 
 import json
+from itertools import pairwise
 
 import datasets
 import numpy as np
@@ -20,6 +21,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pipeline import PrepadError, ShardDataset
 from pipeline.huggingface import ShardSeq2SeqTrainer, ShardTrainer, ShardTrainerMixin
+from pipeline.huggingface.steps import adding_only_used_rows
 from pipeline.transforms import mask_tokens
 from tests.loading.tiny import tiny
 from tests.project import SMOL, pretrained, sentences
@@ -122,12 +124,49 @@ def test_steps_of_few_batches_pool_their_rows_and_so_hold_several_lengths(projec
         assert sorted(row for step in range(count) for row in steps[epoch * count + step]) == list(range(151))
     spans = [np.ptp([ids[row].numel() for row in rows]) for rows in steps.values()]
     assert np.median(spans) >= 6 or max_frames == 13
+    batch_of = {row: number for number in range(len(dataset)) for row in dataset[number].row.tolist()}
+    sources = [{batch_of[row] for row in steps[step]} for step in range(count - 4)]  # A last pool may be short.
+    assert all(own.isdisjoint(following) for own, following in pairwise(sources))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for rows in steps.values():
         optimizer.zero_grad()
         mean_loss(model, [({"input_ids": ids[r], "labels": torch.tensor([r % 2])}, 1) for r in rows]).backward()
         optimizer.step()
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["tied", "bfloat16"])
+def test_a_step_of_several_passes_gives_the_embeddings_their_whole_gradient(project, variant):
+    def new_model():
+        model = tiny("llama", tie_word_embeddings=variant == "tied")
+        return model.bfloat16() if variant == "bfloat16" else model
+
+    examples, model, rows = build(project, "causal"), new_model(), []
+
+    class Recording(ShardTrainer):
+        def model_inputs(self, batch):
+            rows.append(batch.row.tolist())
+            return super().model_inputs(batch)
+
+    Recording(model, TrainingArguments(**ONE_PLAIN_STEP, **QUIET), train_dataset=ShardDataset(project.dataset)).train()
+    expected = after_one_step(new_model(), [examples[row] for own in rows for row in own])
+    assert len(rows) == 4 and not model.get_input_embeddings().sparse
+    tolerance = 2e-2 if variant == "bfloat16" else 1e-4
+    torch.testing.assert_close(dict(model.named_parameters()), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("compiled", [None, "wrapped", "in place", "forward"])
+def test_a_compiled_model_is_given_no_sparse_gradient(compiled):
+    model = torch.nn.Sequential(table := torch.nn.Embedding(5, 2))
+    model(torch.tensor([1])).sum().backward()
+    if compiled == "wrapped":
+        model = torch.compile(model, backend="eager")
+    elif compiled == "in place":
+        model.compile(backend="eager")
+    elif compiled == "forward":
+        model.forward = torch.compile(model.forward, backend="eager")
+    with adding_only_used_rows(model):
+        assert table.sparse == (compiled is None)
 
 
 def test_a_loss_function_of_your_own_is_told_the_step_s_count(project):
