@@ -83,8 +83,8 @@ def words_or_text(value: Any) -> str:
     return " ".join(map(scalar_text, value)) if isinstance(value, list) else scalar_text(value)
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+def _casts_to_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind))
 
 
 def _as_arrow(column: Column, kind: pa.DataType) -> pa.Array | None:
@@ -98,7 +98,7 @@ def _as_arrow(column: Column, kind: pa.DataType) -> pa.Array | None:
         except (pa.ArrowException, UnicodeError, TypeError, OverflowError):
             return None
     inner = column.flatten() if nested and hasattr(column, "value_lengths") else column
-    if (inner is not column) != nested or not _is_text(inner.type) or column.null_count or inner.null_count:
+    if (inner is not column) != nested or not _casts_to_text(inner.type) or column.null_count or inner.null_count:
         return None
     return column if column.type == kind else column.cast(kind)
 

@@ -13,6 +13,7 @@ from pyarrow import parquet
 
 from pipeline import PrepadError
 from pipeline.config import Read
+from pipeline.errors import InputError
 from pipeline.init.sampling import sample_of
 from pipeline.sources.files import Files
 from pipeline.sources.formats import table
@@ -304,6 +305,33 @@ def test_csv_spectrum(corpora):
         columns = sample_of(files, files.pieces()).columns
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         assert rows == json.loads((corpora / "csv_spectrum" / "json" / f"{path.stem}.json").read_bytes()), path.name
+
+
+USUAL_VALUES = "a b", 7, ["a", "b"], [3, 0]
+ODD_VALUES = "", "7", -100, 2**63, 1.0, 1.5, True, None, [], [None, "b"], [1, None], [1, "b"], [1.0, 2], [[1], [2]], {}
+
+
+@pytest.mark.parametrize("kind", ["text", "label", "multilabel", "number", "string", "tags", "tokens", "document"])
+def test_json_lines_give_the_same_whether_arrow_or_python_parses_them(project, small_blocks, kind):
+    rng = random.Random(kind)
+    own = {"type": kind, "optional": True} | {"tags": {"of": "text"}, "tokens": {"pad_value": 0}}.get(kind, {})
+
+    def outcome(records, layout):
+        content = [layout.format(json.dumps(record)) for record in records]
+        try:
+            project.build(project.write("a.jsonl", content), {"text": {"type": "text"}, "x": own}, on_bad_row="skip")
+        except InputError as error:
+            return str(error)
+        return str([dict(batch) for batch in project.loader(shuffle=False)]), project.rejects()
+
+    built = 0
+    for usual in USUAL_VALUES:
+        values = [usual] * 60 + list(ODD_VALUES)
+        records = [{"text": "c d", "x": value} for value in [usual] * 30 + rng.sample(values, len(values))]
+        found = outcome(records, "{} ")
+        assert found == outcome(records, " {}")  # Arrow gets no indented line.
+        built += not isinstance(found, str)
+    assert built
 
 
 def test_every_valid_json_value_is_accepted_in_an_unused_key(project, corpora):

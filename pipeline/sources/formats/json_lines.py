@@ -16,6 +16,7 @@ from pipeline.sources.rows import Block, Column, Rejection, Rows, Wanted, rows_f
 
 MAX_NESTING = 500  # Promised; the parsers give up at Python's recursion limit, somewhat deeper.
 TOO_DEEP = f"this JSON value is nested over the limit of {MAX_NESTING} levels.\nFlatten or remove it."
+_PLAIN_TYPES = {str: pa.large_string(), int: pa.int64()}
 
 
 def as_record(value: Any, columns: list[str] | None) -> dict[str, Any] | str:
@@ -54,16 +55,25 @@ def _decode_slowly(line: bytes, columns: list[str] | None) -> dict[str, Any] | s
     return as_record(value, columns)
 
 
-def _string_columns(text: Text, names: tuple[str, ...]) -> dict[str, Column] | None:
-    """The usual block, with a string under every name on every line, needs no Python object and no GIL."""
+def _plain_type(value: Any) -> pa.DataType | None:
+    """For a string, an integer, or a list of either."""
+    if isinstance(value, list):
+        return pa.list_(kind) if value and (kind := _PLAIN_TYPES.get(type(value[0]))) else None
+    return _PLAIN_TYPES.get(type(value))
+
+
+def _plain_columns(text: Text, names: tuple[str, ...]) -> dict[str, Column] | None:
+    """The usual block, whose lines all have the plain types of the first, needs no Python object and no GIL."""
     if not names or (np.frombuffer(text.data, np.uint8)[text.ends[:-1] + 1] != ord("{")).any():
         return None  # Arrow would take a blank line, and two objects on another, for two rows.
-    schema = pa.schema([(name, pa.large_string()) for name in names])
+    first = _decode_slowly(text.data[: text.ends[0]], None)
+    if isinstance(first, str) or None in (types := [_plain_type(first.get(name)) for name in names]):
+        return None
     try:
         table = arrow_json.read_json(
             pa.BufferReader(text.data),
             arrow_json.ReadOptions(use_threads=False, block_size=len(text.data) + 1),
-            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+            arrow_json.ParseOptions(pa.schema(zip(names, types, strict=True)), unexpected_field_behavior="ignore"),
         )
         table.validate(full=True)  # An escape may spell half a character.
     except pa.ArrowException:
@@ -79,7 +89,7 @@ def json_lines_blocks(file: RawFile, read: Read, wanted: Wanted) -> Iterator[Blo
     decode = _decoder(wanted).decode
 
     def parse(text: Text) -> Rows:
-        if not wanted.everything and text.data.startswith(b"{") and (columns := _string_columns(text, wanted.names)):
+        if not wanted.everything and text.data.startswith(b"{") and (columns := _plain_columns(text, wanted.names)):
             return Rows(columns, np.arange(text.newlines) + text.first_line)
         lines = text.data.split(b"\n")[:-1]
         records: list[dict[str, Any]] = []
