@@ -3,7 +3,7 @@
 import csv
 import time
 from functools import partial
-from statistics import median
+from statistics import mean, median
 from timeit import repeat
 
 import datasets
@@ -17,6 +17,7 @@ from pipeline.huggingface import ShardTrainer
 
 MODEL, BATCH_SIZE = "sentence-transformers/all-MiniLM-L6-v2", 32
 SPLITS = "train", "test"
+SEEDS = 42, 43, 44  # of the order and the dropout. The first is the trainers' default.
 
 
 def banking77(max_frames, splits=SPLITS):
@@ -54,15 +55,25 @@ def fine_tune(kind, train, test, tokenizer=None, **options):
     return {"steps": steps, "s": seconds, "accuracy": float((logits.argmax(1) == labels).mean())}
 
 
+def over_seeds(*runs):
+    seconds, accuracies = mean(run["s"] for run in runs), [run["accuracy"] for run in runs]
+    return {"steps": runs[0]["steps"], "s": seconds, "accuracies": accuracies}
+
+
 def trainers():
     folder, tokenizer = banking77(528), AutoTokenizer.from_pretrained(MODEL)  # as many steps as batches of 32 take
     ours = [ShardDataset(folder, split) for split in SPLITS]
     theirs = tokenized(tokenizer, ours[0].manifest.fields["label"].classes).values()
+    pairs = [
+        (fine_tune(ShardTrainer, *ours, seed=seed), fine_tune(Trainer, *theirs, tokenizer, seed=seed)) for seed in SEEDS
+    ]
+    whole = fine_tune(partial(ShardTrainer, mix_lengths=False), *ours)
+    grouped = fine_tune(Trainer, *theirs, tokenizer, train_sampling_strategy="group_by_length")
     runs = {
-        "ShardTrainer": fine_tune(ShardTrainer, *ours),
-        "ShardTrainer(mix_lengths=False)": fine_tune(partial(ShardTrainer, mix_lengths=False), *ours),
-        "Trainer": fine_tune(Trainer, *theirs, tokenizer),
-        "Trainer, grouped by length": fine_tune(Trainer, *theirs, tokenizer, train_sampling_strategy="group_by_length"),
+        "ShardTrainer": over_seeds(*(own for own, _ in pairs)),
+        "ShardTrainer(mix_lengths=False)": over_seeds(whole),
+        "Trainer": over_seeds(*(peer for _, peer in pairs)),
+        "Trainer, grouped by length": over_seeds(grouped),
     }
     seconds = {name: run["s"] for name, run in runs.items()}
     peers = {name: own for name, own in seconds.items() if name.startswith("Trainer")}

@@ -103,9 +103,13 @@ def tables(results):
         "sources": table(["the prose as", "s"], results["cost: sources"].items()),
         "inference": comparison(results, "predict", "s"),
         "trainers": table(
-            ["trainer", "steps", "s", "faster by", "test accuracy"],
+            ["trainer", "steps", "s", "faster by", "test accuracy, by seed", "mean"],
             [
-                (name, run["steps"], run["s"], times(tuned["Trainer"]["s"] / run["s"]), f"{run['accuracy']:.1%}")
+                (
+                    *(name, run["steps"], run["s"], times(tuned["Trainer"]["s"] / run["s"])),
+                    ", ".join(f"{accuracy:.1%}" for accuracy in run["accuracies"]),
+                    f"{mean(run['accuracies']):.1%}",
+                )
                 for name, run in tuned.items()
             ],
         ),

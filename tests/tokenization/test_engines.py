@@ -74,7 +74,7 @@ def test_ids_equal_the_reference_on_code_points_and_on_awkward_strings(hub, name
 def test_each_pattern_runs_on_gigatoken_and_is_exact_in_every_script(hub, tmp_path, family):
     path = with_pattern(hub(LLAMA_3), family, tmp_path / "tokenizer.json")
     encoder, tokens = encoder_of(path), ["<|im_start|>", "<|im_end|>", "<think>"]
-    assert_exact(path, glued(6000, 2, tokens) + sweep(1 if family == "Qwen" else 5), encoder)
+    assert_exact(path, glued(6000, 2, tokens) + sweep(3 if family == "Qwen" else 7), encoder)
     for texts in (chinese(3000, 1), hindi(3000, 1)):
         assert assert_exact(path, texts, encoder).bytes[Gigatoken.name] > 30_000
     engine = encoder._loaded[Gigatoken]
