@@ -1,16 +1,13 @@
-"""All of a dataset's fields together: their types, the rules between them, and rows in, examples out."""
+"""All of a dataset's fields together: their types, the rules between them, and what they read and serve."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from pipeline.config import Dataset
@@ -18,12 +15,11 @@ from pipeline.config.parsing import error_at, parse
 from pipeline.config.rules import batching_problems
 from pipeline.config.settings import Problem
 from pipeline.errors import PrepadError, quoted, suggestion
-from pipeline.fields.base import Context, Encoded, Field
+from pipeline.fields.base import Context, Field
 from pipeline.fields.sequence import SequenceField
 from pipeline.fields.tokenized import TokenizedField
 from pipeline.fields.values import spelled_class
-from pipeline.ragged import Ragged, renumbered
-from pipeline.sources.rows import Rejection, Rows, Wanted, as_list
+from pipeline.sources.rows import Rows, Wanted, as_list
 from pipeline.storage.layout import Layout
 from pipeline.storage.manifest import FieldInfo
 from pipeline.user_code import UserCode
@@ -66,28 +62,6 @@ def field_class(type_name: Any, root: Path, path: str = "type") -> type[Field]:
 def has_own_types(dataset: Dataset) -> bool:
     """Whether making its fields runs code of the user's."""
     return any(given["type"] not in TYPES for given in dataset.fields.values())
-
-
-@dataclass
-class Examples:
-    """What a block of rows has become, with an account of every row that is not kept."""
-
-    arrays: dict[str, Ragged]
-    pieces: np.ndarray  # by example: which piece of the part it is from,
-    lines: np.ndarray  # its line there,
-    supervised: np.ndarray  # its tokens that carry loss,
-    opens_row: np.ndarray  # whether it is its row's first window,
-    lengths: list[np.ndarray]  # and its length on each of the layout's axes
-    kept: np.ndarray  # by row
-    rows_truncated: int
-    bad: list[Rejection]
-    left_out: list[Rejection]
-    present: list[str]  # the fields that some row has a value for
-    classes: dict[str, list[str]]
-    declared: dict[str, list[str]]
-    tails: dict[str, tuple[int, ...]]
-    sums: dict[str, np.ndarray]
-    counts: Counter[str]  # for the summary
 
 
 class Fields(dict[str, Field]):
@@ -265,85 +239,6 @@ class Fields(dict[str, Field]):
             if opening and field.learns_its_shape:
                 field.shape = field.encode(opening, {}).tail
 
-    def encode(self, rows: Rows) -> Examples:
-        done: dict[str, Encoded] = {}
-        for field in sorted(self.values(), key=lambda field: field.order):
-            done[field.name] = field.encode(rows, done)
-        done = {name: done[name] for name in self}
-        self._leave_out_empty_rows(done)
-        bad: dict[int, str] = {}
-        left_out: dict[int, str] = {}
-        for encoded in reversed(done.values()):  # A row's first reason counts.
-            bad |= encoded.bad
-            left_out |= encoded.left_out
-        kept = np.ones(len(rows), bool)
-        kept[[*bad, *left_out]] = False
-        windows = next((encoded.windows for encoded in done.values() if encoded.windows is not None), None)
-        chosen = np.flatnonzero(kept if windows is None else kept[windows])
-        origins = chosen if windows is None else windows[chosen]
-
-        arrays: dict[str, Ragged] = {}
-        axes: dict[str, np.ndarray] = {}
-        supervised: dict[str, np.ndarray] = {}
-        classes: dict[str, list[str]] = {}
-        for name, encoded in done.items():
-            pick = origins if encoded.windows is None else chosen
-            whole = kept.all() and (windows is None or encoded.windows is not None)
-            arrays |= {key: ragged if whole else ragged.take(pick) for key, ragged in encoded.arrays.items()}
-            axes |= {axis: lengths[pick] for axis, lengths in encoded.axes.items()}
-            if encoded.supervised is not None:
-                supervised[name] = encoded.supervised[pick]
-            if encoded.classes is not None:
-                arrays[name], classes[name] = _with_used_classes(arrays[name], encoded)
-        tails = {name: encoded.tail for name, encoded in done.items() if encoded.tail is not None}
-        truncated = [encoded.truncated & kept for encoded in done.values() if encoded.truncated is not None]
-        sums = {name: field.sums(arrays, tails.get(name)) for name, field in self.items()}
-        return Examples(
-            arrays={
-                key: arrays[key].with_values(arrays[key].values.astype(dtype, copy=False))
-                for key, dtype in self.layout.unpadded_types.items()
-            },
-            pieces=rows.sources[origins],
-            lines=rows.lines[origins],
-            supervised=self._supervised(supervised, arrays, tails),
-            opens_row=np.diff(origins, prepend=-1) > 0,
-            lengths=[axes[axis.name] for axis in self.layout.axes],
-            kept=kept,
-            rows_truncated=int(np.logical_or.reduce(truncated).sum()),
-            bad=rows.bad + rows.rejections(bad),
-            left_out=rows.rejections({row: reason for row, reason in left_out.items() if row not in bad}),
-            present=[name for name, encoded in done.items() if len(encoded.missing) < len(rows)],
-            classes=classes,
-            declared={name: encoded.declared for name, encoded in done.items() if encoded.declared},
-            tails=tails,
-            sums={name: own for name, own in sums.items() if own is not None},
-            counts=Counter(
-                {
-                    f"{name}: {what}": sum(number for row, number in by_row.items() if kept[row])
-                    for name, encoded in done.items()
-                    for what, by_row in encoded.counts.items()
-                }
-            ),
-        )
-
-    def _leave_out_empty_rows(self, done: dict[str, Encoded]) -> None:
-        """A row goes if one of its inputs is empty, or if every sequence in it is."""
-        is_hollow = np.logical_and.reduce([np.asarray(done[name].empty) for name in self.sequences])
-        for name, field in self.sequences.items():
-            if not field.settings.optional:
-                reason = f"{name} has no tokens" if done[name].tail is None else f"{name} has no frames"
-                done[name].leave_out(is_hollow if field.is_target else done[name].empty, reason)
-
-    def _supervised(
-        self, counts: dict[str, np.ndarray], arrays: dict[str, Ragged], tails: dict[str, tuple[int, ...]]
-    ) -> np.ndarray:
-        if self.layout.targets:
-            return np.asarray(np.sum([counts[targets.field] for targets in self.layout.all_targets], 0))
-        if counts:
-            return np.asarray(np.max(list(counts.values()), 0))
-        last = self.layout.sequences[-1]  # With no labels or tags, it is the likeliest target, as under CTC.
-        return arrays[last.key].lengths // int(np.prod(tails.get(last.field, last.tail)))
-
 
 def _may_run(type_name: str, root: Path, may_run: Callable[[str], bool]) -> bool:
     try:
@@ -359,14 +254,3 @@ def _joined(layouts: list[Layout]) -> Layout:
     arrays = [spec for layout in layouts for spec in layout.arrays]
     axes = [axis for layout in layouts for axis in layout.axes]
     return Layout.joined(arrays, axes, targets, [name for layout in layouts for name in layout.strings])
-
-
-def _with_used_classes(codes: Ragged, encoded: Encoded) -> tuple[Ragged, list[str]]:
-    """A row that is left out must not add a class."""
-    names = encoded.classes or []
-    used = np.bincount(codes.values[codes.values >= 0], minlength=len(names)) > 0
-    for number, implied in encoded.implied_classes:
-        used[implied] |= used[number]
-    if used.all():
-        return codes, names
-    return codes.with_values(renumbered(codes.values, (np.cumsum(used) - 1).tolist())), list(compress(names, used))

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pipeline.batching.ordering import fingerprints, mixed
 from pipeline.config import Dataset
 from pipeline.fields.collection import Fields, has_own_types
+from pipeline.fields.examples import examples_of
 from pipeline.loading.encoding import reference_encoders
 from pipeline.loading.folders import LocalFolder
 from pipeline.loading.stored_split import StoredSplit
@@ -94,7 +95,7 @@ def _fresh_fingerprints(
     stride = 1 if all_rows else max(1, min(size, blocks * BLOCK_BYTES) // _SAMPLED_BYTES)
     for rows in reader.every(1 if all_rows else max(1, size // BLOCK_BYTES // blocks)):
         if len(rows):
-            examples = fields.encode(rows.take(np.arange(0, len(rows), stride)))
+            examples = examples_of(fields, rows.take(np.arange(0, len(rows), stride)))
             origins = files[examples.pieces] << 32 | examples.lines
             sums = sum(_sums(examples.arrays[spec.key], field) for field, spec in enumerate(specs))
             yield origins, sums + mixed(origins.astype(np.uint64))

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from pipeline.batching.planner import rounded_up
 from pipeline.config import Dataset
 from pipeline.errors import ConfigError, InputError, listed, quoted
-from pipeline.fields.collection import TYPES, Examples, Fields
+from pipeline.fields.collection import TYPES, Fields
+from pipeline.fields.examples import Examples, examples_of
 from pipeline.loading.stored_split import StoredSplit
 from pipeline.ragged import Ragged, renumbered, strings_of
 from pipeline.sources.hook import Hook
@@ -94,7 +95,7 @@ class RecordEncoder:
         inputs = {name for name, field in whole.sequences.items() if not field.is_target and len(whole.sequences) > 1}
         only = whole.sequences.keys() - absent if len(whole.sequences.keys() - absent) == 1 else set()
         fields = self._fields(frozenset(absent | (partial - inputs - only)))
-        examples = fields.encode(rows)
+        examples = examples_of(fields, rows)
         if refused := examples.bad + examples.left_out:
             raise InputError(f"record {min(refused).line}: {min(refused).reason}")
         layout, derived = self._layout(frozenset(examples.present), tuple(examples.tails.items()))

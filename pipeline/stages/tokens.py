@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.fields.collection import Examples
+from pipeline.fields.examples import Examples, examples_of
 from pipeline.files import DigestingWriter, atomic_writer
 from pipeline.ragged import renumbered
 from pipeline.sources.rows import Rejection, Rows
@@ -87,7 +87,7 @@ class Tokens(ReadingStage):
             writer = _PartWriter(self.artifacts.path(task.folder), info, files)
 
             def encode(rows: Rows, dropped: list[Rejection]) -> tuple[Examples, list[tuple[int, Rejection]], int]:
-                examples = fields.encode(rows)
+                examples = examples_of(fields, rows)
                 reader.refuse(examples.bad)
                 rejections = sorted(examples.bad + examples.left_out + dropped)
                 placed = list(zip(rows.count_before(rejections, examples.kept), rejections, strict=True))
